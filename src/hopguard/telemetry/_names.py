@@ -1,0 +1,50 @@
+"""Every span, attribute and metric name.
+
+The GenAI names are spelled out because their constants in the OpenTelemetry package are deprecated.
+"""
+
+# Values of OPERATION, and the first word of each span's name.
+INVOKE_WORKFLOW = "invoke_workflow"
+INVOKE_AGENT = "invoke_agent"
+EXECUTE_TOOL = "execute_tool"
+HANDOFF = "handoff"
+
+OPERATION = "gen_ai.operation.name"
+WORKFLOW_NAME = "gen_ai.workflow.name"
+AGENT_NAME = "gen_ai.agent.name"
+TOOL_NAME = "gen_ai.tool.name"
+CONVERSATION_ID = "gen_ai.conversation.id"
+ERROR_TYPE = "error.type"
+
+SENDER = "hopguard.sender"
+RECEIVER = "hopguard.receiver"
+KIND = "hopguard.kind"
+FIXED = "hopguard.fixed"  # handoff span: a step that the app's author fixed; set only when true
+HOP = "hopguard.hop"
+VERBATIM = "hopguard.verbatim"
+DIGEST = "hopguard.constraints.digest"
+PATH = "hopguard.path"
+PING_PONG = "hopguard.ping_pong"  # set only when true
+VIOLATION = "hopguard.violation"
+MODE = "hopguard.mode"  # workflow span, and any span with a violation
+CONSTRAINT = "hopguard.constraint"  # a span with a violation: the IDs concerned, comma-separated
+APPROVAL = "hopguard.approval"  # tool span: approved, refused, timeout, error or no_approver
+TOTAL_HOPS = "hopguard.hops"  # workflow span: what counted against max_total_hops
+DEPTH = "hopguard.depth"  # workflow span: the most that counted against max_hops
+
+# Recorded only when the user opts in through CAPTURE_CONTENT.
+CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+REQUEST_TEXT = "hopguard.request"
+REASON = "hopguard.reason"
+TASK = "hopguard.task"
+TOOL_ARGUMENTS = "gen_ai.tool.call.arguments"
+
+HANDOFFS = "hopguard.handoffs"
+VIOLATIONS = "hopguard.violations"
+LAST_VIOLATION = "hopguard.violation.last_time"
+REQUEST_HOPS = "hopguard.request.hops"
+LIMIT_USED = "hopguard.request.limit_used"
+
+UNKNOWN = "unknown"  # a receiver that doesn't exist
+NOBODY = "none"  # a metric label with no agent to name
+OVERFLOW = "other"  # a metric label past the bound on label sets
