@@ -1,0 +1,1 @@
+"""Records, the ledger and every check. No OpenTelemetry, no wrapt and no I/O."""

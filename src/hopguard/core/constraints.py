@@ -1,0 +1,178 @@
+"""The ledger's own copy of the constraints: indexed, rendered and hashed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from pydantic import ValidationError
+
+from hopguard.core.conditions import compile_condition
+from hopguard.core.errors import ConfigurationError
+from hopguard.core.records import Constraint, ConstraintLike, describe
+from hopguard.core.verbatim import render_constraints
+
+MAX_CONSTRAINTS = 10_000
+_CACHED_TOOLS = 4096  # a model can make up tool names without end
+_DEFAULTS = {n: f.default for n, f in Constraint.model_fields.items() if not f.is_required()}
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def record_of(fields: Mapping[Any, Any]) -> dict[str, Any]:
+    """Leave out fields at their default, so that a field added later changes no digest."""
+    return {
+        str(name): value
+        for name, value in fields.items()
+        if name not in _DEFAULTS
+        or type(value) is not type(_DEFAULTS[name])
+        or value != _DEFAULTS[name]
+    }
+
+
+def canonical(record: Mapping[str, Any]) -> str:
+    return json.dumps(record, sort_keys=True, separators=(",", ":"))
+
+
+def digest_of(canonicals: Iterable[str]) -> str:
+    return hashlib.sha256(f"[{','.join(sorted(canonicals))}]".encode()).hexdigest()
+
+
+def explain(error: ValidationError) -> str:
+    """Name each faulty field and its cause, without its value."""
+    return "; ".join(
+        f"{'.'.join(map(str, fault['loc'])) or 'value'}: {fault['msg']}"
+        for fault in error.errors()[:5]
+    )
+
+
+class Rule:
+    """One constraint, checked and compiled. Agents only ever get copies of it."""
+
+    __slots__ = ("condition", "constraint", "key", "record")
+
+    def __init__(self, given: ConstraintLike) -> None:
+        fields = vars(given) if isinstance(given, Constraint) else given
+        if not isinstance(fields, Mapping):
+            raise ConfigurationError(
+                f"A constraint is a Constraint or a dict, not {type(given).__name__}."
+            )
+        try:
+            self.constraint = Constraint(**{str(name): value for name, value in fields.items()})
+            self.condition = _check(self.constraint)
+        except ValueError as error:
+            cause = explain(error) if isinstance(error, ValidationError) else error
+            raise ConfigurationError(f"Constraint {fields.get('id')!r}: {cause}") from None
+        self.record = record_of(vars(self.constraint))
+        self.key = canonical(self.record)
+
+
+def _check(constraint: Constraint) -> Any:
+    if not constraint.id.strip():
+        raise ValueError("id: must not be empty")
+    forbids = constraint.forbids
+    if forbids is None:
+        if constraint.when is not None or constraint.unless_approved:
+            raise ValueError("forbids: `when` and `unless_approved` need a tool to apply to")
+    elif not forbids or forbids != forbids.strip() or "," in forbids:
+        raise ValueError(f"forbids: {forbids!r} must be one tool name or one glob")
+    if constraint.when is None:
+        return None
+    try:
+        return compile_condition(constraint.when)
+    except ValueError as error:
+        raise ValueError(f"when: {error}") from None
+
+
+def compile_rules(constraints: Iterable[ConstraintLike]) -> list[Rule]:
+    if isinstance(constraints, (str, Mapping, Constraint)) or not isinstance(constraints, Iterable):
+        raise ConfigurationError("`constraints` takes a list of constraints.")
+    given = list(islice(constraints, MAX_CONSTRAINTS + 1))
+    _check_count(len(given))
+    rules: dict[str, Rule] = {}
+    for rule in map(Rule, given):
+        if rules.setdefault(rule.constraint.id, rule).key != rule.key:
+            raise ConfigurationError(
+                f"Two different constraints have the id {rule.constraint.id!r}. Rename one."
+            )
+    return list(rules.values())
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_CONSTRAINTS:
+        raise ValueError(f"A request may have at most {MAX_CONSTRAINTS:,} constraints.")
+
+
+class Block:
+    """An immutable set of rules. A request's block builds on its guard's, and shares its index."""
+
+    def __init__(self, rules: Iterable[Rule] = (), base: Block | None = None) -> None:
+        self._base = base
+        self._own = tuple(rules)
+        self.rules: tuple[Rule, ...] = (base.rules if base else ()) + self._own
+        self._by_tool: dict[str, tuple[Rule, ...]] = {}
+        _check_count(len(self.rules))
+
+    def plus(self, rules: Iterable[Rule]) -> Block:
+        """Add rules. Where IDs clash both apply, so nothing can loosen a request."""
+        new = tuple({r.key: r for r in rules if r.key not in self.keys}.values())
+        if not new:
+            return self
+        block = Block(self._own + new, self._base) if self._base else Block(new, self)
+        block.keys = self.keys.union(rule.key for rule in new)
+        return block
+
+    def naming(self, tool: str) -> tuple[Rule, ...]:
+        """Return the rules whose ``forbids`` covers ``tool``."""
+        found = self._by_tool.get(tool)
+        if found is None:
+            found = self._base.naming(tool) if self._base else ()
+            names, globs = self._index
+            found += (
+                *names.get(tool, ()),
+                *(rule for glob, rule in globs if matches(tool, [glob])),
+            )
+            if len(self._by_tool) < _CACHED_TOOLS:
+                self._by_tool[tool] = found
+        return found
+
+    @cached_property
+    def _index(self) -> tuple[dict[str, list[Rule]], list[tuple[str, Rule]]]:
+        names: dict[str, list[Rule]] = {}
+        globs = []
+        for rule in self._own:
+            if (forbids := rule.constraint.forbids) is None:
+                continue
+            if any(char in forbids for char in "*?["):
+                globs.append((forbids, rule))
+            else:
+                names.setdefault(forbids, []).append(rule)
+        return names, globs
+
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        return frozenset(rule.key for rule in self.rules)
+
+    @cached_property
+    def carried(self) -> tuple[Rule, ...]:
+        """The rules that agents see: all but those being rolled out in observe mode."""
+        return tuple(rule for rule in self.rules if rule.constraint.mode == "enforce")
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(rule.key for rule in self.carried)
+
+    @cached_property
+    def rendered(self) -> str:
+        return render_constraints([describe(rule.constraint) for rule in self.carried])
+
+
+def copies(rules: Iterable[Rule]) -> tuple[Constraint, ...]:
+    return tuple(rule.constraint.model_copy() for rule in rules)

@@ -1,0 +1,118 @@
+"""The tool gate: whether a call may run, and whose approval it needs first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from hopguard.core.conditions import Undecidable, holds
+from hopguard.core.constraints import Rule, matches
+from hopguard.core.errors import ToolBlocked, Violation, quote
+from hopguard.core.ledger import Ledger
+from hopguard.core.turns import Turn
+
+_REFUSALS = {
+    "refused": "the approver refused this call",
+    "timeout": "the approver did not answer within approval_timeout",
+    "error": "the approver raised an exception",
+    "no_approver": "there is nobody to ask: set Guard(approver=...)",
+    "changed": "the arguments kept changing while the approver was asked",
+    "observed": "nobody is asked in observe mode",
+}
+
+
+class Verdict:
+    """What the rules say of one call."""
+
+    def __init__(self, tool: str, turn: Turn | None) -> None:
+        self.tool = tool
+        self.turn = turn
+        self.faults: list[Violation] = []
+        self.approvals: list[Rule] = []
+        self.args: dict[str, Any] | None = None  # None if no rule looked at them
+
+    def block(self, rule: Rule, why: str = "", detail: str = "") -> None:
+        constraint = rule.constraint
+        caller = f"{quote(self.turn.agent)} may not call" if self.turn else "Nobody may call"
+        when = f" when {constraint.when}" if constraint.when else ""
+        head = (
+            f"{caller} the tool {quote(self.tool)}: constraint {constraint.id}, "
+            f"set by {constraint.set_by}, forbids it{when}{why}."
+        )
+        # A request's own constraints may describe it in its user's words.
+        extra = " ".join(filter(None, [constraint.description, detail and f"({detail[:300]})"]))
+        fix = (
+            f"The tool did not run. Go on without it, or ask {constraint.set_by} to lift the rule."
+        )
+        self.faults.append(
+            ToolBlocked(
+                " ".join(filter(None, [head, extra, fix])),
+                summary=f"{head} {fix}",
+                tool=self.tool,
+                constraint_ids=[constraint.id],
+                mode=constraint.mode,
+            )
+        )
+
+    def refuse(self, rule: Rule, outcome: str) -> None:
+        self.block(rule, f" without approval, and {_REFUSALS[outcome]}")
+
+
+def is_free(ledger: Ledger, turn: Turn | None, tool: str) -> bool:
+    """Whether no rule has anything to say of this call, as with most."""
+    if ledger.block.naming(tool):
+        return False
+    return turn is None or (
+        turn.own.tools is None and ledger.policy.rules(turn.agent).tools is None
+    )
+
+
+def judge(
+    ledger: Ledger, turn: Turn | None, tool: str, arguments: Callable[[], dict[str, Any]]
+) -> Verdict:
+    verdict = Verdict(tool, turn)
+    if turn is not None:
+        _check_allowed(verdict, turn, ledger.policy.rules(turn.agent).tools, turn.own.tools)
+    for rule in ledger.block.naming(tool):
+        constraint = rule.constraint
+        try:
+            if verdict.args is None and (rule.condition is not None or constraint.unless_approved):
+                verdict.args = arguments()
+            if rule.condition is not None and not holds(rule.condition, _variables(verdict)):
+                continue
+        except Undecidable as error:
+            verdict.block(rule, f", and this call can't be cleared because {error}", error.detail)
+            continue
+        if not constraint.unless_approved:
+            verdict.block(rule)
+        elif "observe" in (constraint.mode, ledger.policy.mode):
+            verdict.refuse(rule, "observed")
+        else:
+            verdict.approvals.append(rule)
+    if any(fault.mode == "enforce" for fault in verdict.faults):
+        verdict.approvals.clear()  # nobody is asked about a call that can't run
+    # Observed rules come first, since an enforced fault is the last to be entered.
+    verdict.faults.sort(key=lambda fault: fault.mode == "enforce")
+    return verdict
+
+
+def _check_allowed(verdict: Verdict, turn: Turn, *lists: tuple[str, ...] | None) -> None:
+    for allowed in lists:
+        if allowed is not None and not matches(verdict.tool, allowed):
+            message = (
+                f"{quote(turn.agent)} may not call the tool {quote(verdict.tool)}: its tools are "
+                f"{', '.join(allowed) or 'none'}. The tool did not run. Hand the job to an agent "
+                "that has it, or add it to this agent's `tools`."
+            )
+            verdict.faults.append(ToolBlocked(message, rule="tool_not_allowed", tool=verdict.tool))
+            return
+
+
+def _variables(verdict: Verdict) -> dict[str, Any]:
+    turn = verdict.turn
+    return {
+        "args": verdict.args,
+        "agent": turn.agent if turn else "",
+        "path": list(turn.step.names()) if turn else [],
+        "hop": turn.step.hop if turn else 0,
+    }

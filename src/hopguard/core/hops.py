@@ -1,0 +1,109 @@
+"""The checks on one hop: receiver, route, input, limits and repeats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from pydantic import ValidationError
+
+from hopguard.core.constraints import explain, matches
+from hopguard.core.errors import (
+    HandoffRefused,
+    HopLimitExceeded,
+    PingPongDetected,
+    UnknownReceiver,
+    Violation,
+    quote,
+)
+from hopguard.core.paths import SHOWN, Step
+from hopguard.core.policy import Policy
+from hopguard.core.turns import Hop
+
+
+def who(sender: str | None, receiver: str | None, hop: int) -> str:
+    if sender is None:
+        return f"The start of {quote(receiver)}"
+    target = "" if receiver is None else f" to {quote(receiver)}"
+    return f"The handoff from {quote(sender)}{target} (hop {hop})"
+
+
+def _who(hop: Hop) -> str:
+    return who(hop.sender.agent, hop.step.agent, hop.step.hop)
+
+
+def _path(step: Step) -> str:
+    return f"Path: {'... > ' if step.hop >= SHOWN else ''}{step.show()}."
+
+
+def unknown_receiver(
+    sender: str | None, step: Step, reason: str, names: Iterable[str]
+) -> Violation:
+    import difflib
+
+    closest = difflib.get_close_matches(step.agent[:200], list(names), n=1, cutoff=0.5)
+    head = f"{who(sender, step.agent, step.hop)} names an agent that doesn't exist."
+    fix = f"Did you mean {closest[0]!r}? " if closest else ""
+    fix += "If it does exist, decorate it with @guard.agent or list it in Guard(agents=[...])."
+    return UnknownReceiver(
+        f"{head} Reason given: {reason!r}. {fix}" if reason else f"{head} {fix}",
+        summary=f"A handoff from {quote(sender)} names an agent that doesn't exist. {fix}",
+    )
+
+
+def check_route(hop: Hop, policy: Policy) -> Iterator[Violation]:
+    sender, receiver = hop.sender, hop.step.agent
+    if sender.note.violation is not None:
+        yield HandoffRefused(f"{_who(hop)} is refused: the fallback agent can't hand off.")
+        return
+    # A fixed step is the author's choice, not the sender's.
+    for routes in () if hop.fixed else (policy.rules(sender.agent).hands_to, sender.own.hands_to):
+        if routes is not None and not matches(receiver, routes):
+            yield HandoffRefused(
+                f"{_who(hop)} is refused: {sender.agent!r} may hand to "
+                f"{', '.join(routes) or 'nobody'}. To allow it, add it to that agent's `hands_to`."
+            )
+            return
+    if not policy.accepts(receiver, sender.agent):
+        yield HandoffRefused(
+            f"{_who(hop)} is refused: {receiver!r} accepts "
+            f"{', '.join(map(repr, policy.rules(receiver).accepts or ['none']))}. "
+            "To allow it, change its `accepts` or the sender's `team`."
+        )
+
+
+def check_input(hop: Hop, policy: Policy) -> Iterator[Violation]:
+    """Validate a returned handoff's context, and keep the instance for the receiver."""
+    model = policy.rules(hop.step.agent).input_type
+    if model is None:
+        return
+    try:
+        hop.note = hop.note._replace(input=model.model_validate(hop.note.context or {}))
+    except ValidationError as error:
+        head = f"{_who(hop)} has a `context` that is no valid {model.__name__}"
+        yield HandoffRefused(
+            f"{head}: {explain(error)}. Have the sender give these fields.",
+            summary=f"{head}.",
+            rule="invalid_input",
+        )
+
+
+def over_limit(sender: str | None, step: Step, limit: str, value: int, loop: bool) -> Violation:
+    advice = (
+        "Its receiver has already had this request: possible ping-pong. "
+        f"Give one of the two agents the job, or raise {limit} if the run is healthy."
+        if loop
+        else f"Raise {limit} if the run is healthy."
+    )
+    return HopLimitExceeded(
+        f"{who(sender, step.agent, step.hop)} would exceed {limit}={value}. {_path(step)} {advice}",
+        ping_pong=loop,
+    )
+
+
+def repeated(hop: Hop, max_repeats: int) -> Violation:
+    return PingPongDetected(
+        f"{_who(hop)} is a ping-pong: the sender has already said the very same thing to this "
+        f"receiver max_repeats={max_repeats} times, and no tool has run since. {_path(hop.step)} "
+        "Give one of the two agents the job, or raise max_repeats if the run is healthy.",
+        ping_pong=True,
+    )

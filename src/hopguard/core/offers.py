@@ -1,0 +1,123 @@
+"""What an agent's result offers, and which waiting offer a starting agent takes."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import json
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+from hopguard.core.errors import ConfigurationError
+from hopguard.core.messages import field
+from hopguard.core.records import Handoff
+from hopguard.core.turns import Branch, Offer, Place, Waiting
+from hopguard.core.verbatim import find
+
+_FIELDS = tuple(Handoff.__dataclass_fields__)
+
+
+def as_handoff(value: Any) -> Handoff | None:
+    """Read a handoff from the app's own object or mapping."""
+    if value is None or isinstance(value, Handoff):
+        return value
+    has = value.__contains__ if isinstance(value, Mapping) else lambda name: hasattr(value, name)
+    if not any(map(has, _FIELDS)):
+        if not value:
+            return None
+        raise ConfigurationError(
+            f"`handoff` returned a {type(value).__name__} with none of the fields "
+            f"{', '.join(_FIELDS)}. Return None, or build one: Handoff(receiver=...)."
+        )
+    return Handoff(**{name: field(value, name) for name in _FIELDS})
+
+
+def as_name(value: Any) -> str:
+    if type(value) is str:
+        return value
+    return as_name(value.value) if isinstance(value, Enum) else str(value)
+
+
+def copy_containers(value: Any, memo: dict[int, Any] | None = None) -> Any:
+    """Copy dicts, lists, sets and tuples at any depth, and share everything else."""
+    if not isinstance(value, (dict, list, tuple, set, deque, bytearray)):
+        return value
+    memo = {} if memo is None else memo
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, tuple):
+        if type(value) is not tuple and not hasattr(value, "_make"):
+            return value
+        items = [copy_containers(item, memo) for item in value]
+        return memo.setdefault(id(value), getattr(value, "_make", tuple)(items))
+    made = memo[id(value)] = copy.copy(value)
+    if isinstance(value, (dict, list, deque)):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (copied := copy_containers(item, memo)) is not item:
+                made[key] = copied  # type: ignore[index]
+    return made
+
+
+def fingerprint(said: Any) -> bytes | None:
+    """Hash what a sender says. ``None`` if it isn't plain data, and so can't be compared."""
+    try:
+        return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).digest()
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
+def choose(
+    waiting: Waiting, agent: str, place: Place, told: Callable[[], Sequence[str]]
+) -> Offer | None:
+    """Pick the offer that ``agent`` takes. ``told`` gives the texts that it was called with."""
+    offers = [*waiting.get(agent, ()), *waiting.get(None, ())]
+    if place.explicit:
+        return next((offer for offer in offers if offer.sender is place.stand.turn), None)
+    if len(offers) < 2:
+        return offers[0] if offers else None
+    above = {id(branch): up for up, branch in enumerate(_lineage(place.branch))}
+    offers = _best(offers, lambda offer: _distance(offer.sender.place.branch, above))
+    if len(offers) > 1:
+        texts = told()
+        offers = _best(offers, lambda offer: _misfit(offer.note.task, texts))
+    if len(offers) > 1:
+        first = _content(offers[0])
+        if first is None or any(_content(offer) != first for offer in offers[1:]):
+            for offer in offers:
+                offer.unclear = True
+    return offers[0]
+
+
+def _content(offer: Offer) -> bytes | None:
+    return fingerprint([offer.sender.agent, *offer.note[:3]])
+
+
+def _best(offers: list[Offer], rank: Callable[[Offer], Any]) -> list[Offer]:
+    ranks = [rank(offer) for offer in offers]
+    least = min(ranks)
+    return [offer for offer, found in zip(offers, ranks, strict=True) if found == least]
+
+
+def _lineage(branch: Branch | None) -> list[Branch]:
+    found = []
+    while branch is not None:
+        found.append(branch)
+        branch = branch.parent
+    return found
+
+
+def _distance(branch: Branch, above: dict[int, int]) -> tuple[int, int]:
+    """Count the forks up from the receiver to a common branch, then down to the sender."""
+    for down, ancestor in enumerate(_lineage(branch)):
+        if id(ancestor) in above:
+            return above[id(ancestor)], down
+    return len(above), 0
+
+
+def _misfit(task: str, texts: Sequence[str]) -> int:
+    """Rank a task: 0 if it is one of ``texts``, 1 if it stands in one, else 2."""
+    if task and task in texts:
+        return 0
+    return 1 if task and any(find(task, text) >= 0 for text in texts) else 2

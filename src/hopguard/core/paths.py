@@ -1,0 +1,76 @@
+"""The path of agents that have held control, as a linked list that branches share."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+SHOWN = 20  # names of a path in a message or a span
+
+
+class Step:
+    """One place in a path."""
+
+    __slots__ = ("agent", "depth", "edges", "hop", "previous")
+
+    def __init__(
+        self, agent: str, previous: Step | None = None, edge: int = 0, *, fixed: bool = False
+    ) -> None:
+        self.agent = agent
+        self.previous = previous
+        self.hop: int = previous.hop + 1 if previous else 0
+        # What counts against max_hops: the hops that the app's author did not fix.
+        self.depth: int = previous.depth + (not fixed) if previous else 0
+        # One bit for each sender-to-receiver edge so far, so that finding a repeat takes no walk.
+        self.edges: int = previous.edges | edge if previous else 0
+
+    def names(self, last: int | None = None) -> tuple[str, ...]:
+        found: list[str] = []
+        step: Step | None = self
+        while step is not None and len(found) != last:
+            found.append(step.agent)
+            step = step.previous
+        return tuple(reversed(found))
+
+    def find(self, agent: str) -> Step | None:
+        step: Step | None = self
+        while step is not None and step.agent != agent:
+            step = step.previous
+        return step
+
+    def show(self) -> str:
+        return " > ".join(self.names(SHOWN))
+
+
+class Repeats:
+    """How often each thing has been said on one branch since a tool last ran.
+
+    A tool counts if it ran on this branch, above it or below it, but not on a sibling.
+    """
+
+    __slots__ = ("_below", "_counts", "_here", "_parent", "_seen")
+
+    def __init__(self, parent: Repeats | None = None) -> None:
+        self._parent = parent
+        self._counts: dict[Hashable, int] = {}
+        self._here = self._below = self._seen = 0
+
+    def tool_ran(self) -> None:
+        self._here += 1
+        above = self._parent
+        while above is not None:
+            above._below += 1
+            above = above._parent
+
+    def count(self, key: Hashable) -> int:
+        tools = self._below
+        node: Repeats | None = self
+        while node is not None:
+            tools += node._here
+            node = node._parent
+        if tools != self._seen:
+            self._seen = tools
+            self._counts.clear()
+        return self._counts.get(key, 0)
+
+    def add(self, key: Hashable, amount: int) -> None:
+        self._counts[key] = max(self.count(key) + amount, 0)

@@ -1,0 +1,198 @@
+"""The handles that decorators and adapters hold: branches, places on them, turns and hops."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from hopguard.core.paths import Repeats, Step
+
+if TYPE_CHECKING:
+    from hopguard.core.constraints import Block
+    from hopguard.core.errors import Violation
+    from hopguard.core.policy import AgentRules
+
+Kind = Literal["transfer", "delegation"]
+_order = itertools.count()
+
+
+class Note(NamedTuple):
+    """What a sender says to its receiver."""
+
+    reason: str = ""
+    task: str = ""
+    context: Any = None
+    input: Any = None
+    violation: Violation | None = None
+
+
+NO_NOTE = Note()
+
+
+class Stand:
+    """Where a branch stood: after ``turn``. ``next`` is where it moved from there."""
+
+    __slots__ = ("next", "turn")
+
+    def __init__(self, turn: Turn | None) -> None:
+        self.turn = turn
+        self.next: Stand | None = None
+
+
+class Branch:
+    """One line of calls: the user's loop, a task, a pool submission or an agent's body."""
+
+    __slots__ = ("lead", "parent", "repeats", "stand", "within")
+
+    def __init__(
+        self,
+        repeats: Repeats,
+        within: Turn | None = None,
+        after: Turn | None = None,
+        parent: Branch | None = None,
+    ) -> None:
+        self.repeats = repeats
+        self.within = within  # the agent whose calls these are; None in the user's own loop
+        self.parent = parent
+        self.stand = Stand(after)
+        self.lead: Place | None = None  # the first of the calls now running
+
+    def fork(self, after: Turn | None) -> Branch:
+        return Branch(Repeats(self.repeats), self.within, after, self)
+
+    def move(self, turn: Turn) -> None:
+        self.stand.next = self.stand = Stand(turn)
+        self.repeats = turn.repeats
+        self.lead = None
+
+
+class Place:
+    """Where a call was made. It is taken at the call, which for a coroutine is before it runs."""
+
+    __slots__ = ("branch", "explicit", "order", "stand")
+
+    def __init__(self, branch: Branch, stand: Stand | None = None) -> None:
+        self.branch = branch
+        self.stand = stand or branch.stand
+        self.explicit = stand is not None  # the caller knows just which turn this one follows
+        self.order = next(_order)
+
+    def is_first(self) -> bool:
+        """Whether no overlapping call on its branch was made before it."""
+        lead = self.branch.lead
+        return self.stand is self.branch.stand and (lead is None or self.order <= lead.order)
+
+
+class Hop:
+    """Control passing from ``sender`` to an agent. Until that agent starts, it waits."""
+
+    __slots__ = (
+        "faults",
+        "fixed",
+        "kind",
+        "known",
+        "note",
+        "ping_pong",
+        "repeats",
+        "said",
+        "sender",
+        "step",
+    )
+
+    def __init__(
+        self, sender: Turn, step: Step, kind: Kind, note: Note, repeats: Repeats, fixed: bool
+    ) -> None:
+        self.sender = sender
+        self.step = step
+        self.kind = kind
+        self.note = note
+        self.repeats = repeats
+        self.fixed = fixed
+        self.known = True
+        self.ping_pong = False
+        self.said: Hashable | None = None  # what it added to `repeats`
+        self.faults: list[Violation] = []
+
+
+class Offer:
+    """A returned handoff that waits for its receiver.
+
+    It has no ``hop`` if it names nobody: the hop then counts when the next agent starts.
+    """
+
+    __slots__ = ("hop", "note", "said", "sender", "unclear")
+
+    def __init__(self, sender: Turn, note: Note, said: Hashable | None, hop: Hop | None) -> None:
+        self.sender = sender
+        self.note = note
+        self.said = said
+        self.hop = hop
+        self.unclear = False  # it was once taken for another, so its note may be that one's
+
+
+Waiting = dict[str | None, list[Offer]]
+
+
+class Turn:
+    """One run of one agent."""
+
+    __slots__ = (
+        "_body",
+        "_onward",
+        "agent",
+        "block",
+        "ended",
+        "first",
+        "hop",
+        "known",
+        "note",
+        "own",
+        "place",
+        "repeats",
+        "sender",
+        "step",
+        "tag",
+        "waiting",
+    )
+
+    def __init__(
+        self, step: Step, place: Place, block: Block, repeats: Repeats, own: AgentRules
+    ) -> None:
+        self.agent = step.agent
+        self.step = step
+        self.place = place
+        self.block = block  # the constraints that it was given
+        self.repeats = repeats
+        self.own = own  # its decorator's options, which apply beside those declared for its name
+        self.sender: str | None = None
+        self.note = NO_NOTE
+        self.hop: Hop | None = None
+        self.first = False  # the request's first agent has the user's words from the user
+        self.known = True
+        self.ended = False
+        self.waiting: Waiting = {}  # handoffs returned by the agents that it calls
+        self.tag: Any = None  # for the layer above: the turn's trace context
+        self._body: Branch | None = None
+        self._onward: tuple[Branch, Stand] | None = None
+
+    @property
+    def body(self) -> Branch:
+        """The branch of the calls that this agent makes."""
+        if self._body is None:
+            self._body = Branch(self.repeats, self)
+        return self._body
+
+    def onward(self) -> Place:
+        """A place straight after this turn, for a caller that knows what follows what."""
+        if self._onward is None:
+            branch = Branch(self.repeats, self.place.branch.within, self)
+            self._onward = branch, branch.stand
+        return Place(*self._onward)
+
+    def running(self) -> bool:
+        """Whether this agent, or one that called it, has yet to end."""
+        turn: Turn | None = self
+        while turn is not None and turn.ended:
+            turn = turn.place.branch.within
+        return turn is not None

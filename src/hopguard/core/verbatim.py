@@ -1,0 +1,115 @@
+"""Finding the user's words and the constraints in a text, and putting back what is missing."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Sequence
+
+HEADER = "Constraints that bind every agent on this request:"
+GAP = "\n\n"
+
+# Chinese, Japanese, Thai and their neighbours put no space between words, so a letter beside a
+# text says little. It counts only against a text this short, which may be half of another word.
+_SHORT = 3
+_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+
+
+def find(text: str, prompt: str, start: int = 0) -> int:
+    """Return where ``text`` stands in ``prompt`` as whole words, or -1."""
+    # Only a text that overlaps itself ("aaaa") can use up these tries. Giving up keeps the search
+    # linear, and costs at worst a second copy.
+    tries = 64 + 4 * len(prompt) // (len(text) or 1)
+    at = prompt.find(text, start)
+    while at >= 0 and tries:
+        if not text or not (_splits(prompt, at, text) or _splits(prompt, at + len(text), text)):
+            return at
+        at = prompt.find(text, at + 1)
+        tries -= 1
+    return -1
+
+
+def _splits(prompt: str, at: int, text: str) -> bool:
+    """Whether a cut before ``prompt[at]`` falls inside a word or a number."""
+    if at == 0 or at == len(prompt) or prompt[at] == "\n" or prompt[at - 1] == "\n":
+        return False
+    left, right = prompt[at - 1], prompt[at]
+    if _in_word(left) and _in_word(right):
+        return len(text) <= _SHORT or not (_unspaced(left) or _unspaced(right))
+    return _joins(prompt[at - 1 : at + 2]) or _joins(prompt[max(at - 2, 0) : at + 1])
+
+
+def _in_word(char: str) -> bool:
+    return char.isalnum() or char == "_" or unicodedata.category(char) in ("Mn", "Mc")
+
+
+def _unspaced(char: str) -> bool:
+    return unicodedata.name(char, "").startswith(_UNSPACED)
+
+
+def _joins(three: str) -> bool:
+    """Whether the middle character holds one word together, as in "can't" and "10.50"."""
+    if len(three) != 3:
+        return False
+    left, middle, right = list(three)
+    if middle in ".,":
+        return left.isdigit() and right.isdigit()
+    return middle in "'\u2019" and all(c.isalpha() and not _unspaced(c) for c in (left, right))
+
+
+def locate(words: Sequence[str], prompt: str) -> list[int]:
+    """Find each of ``words``. Turns mostly stand in order, so each search starts at the last."""
+    places, cursor = [], 0
+    for text in words:
+        at = find(text, prompt, cursor)
+        if at < 0 and cursor:
+            at = find(text, prompt)
+        if at >= 0:
+            cursor = at + len(text)
+        places.append(at)
+    return places
+
+
+def render_constraints(lines: Sequence[str]) -> str:
+    return "\n".join([HEADER, *lines]) if lines else ""
+
+
+def missing_constraints(rendered: str, prompt: str) -> str:
+    """Render those constraints that ``prompt`` lacks, so that a tightened block adds one line."""
+    if HEADER not in prompt:
+        return rendered
+    if rendered in prompt:
+        return ""
+    held = {line.strip() for line in prompt.split("\n")}
+    return render_constraints([line for line in rendered.split("\n")[1:] if line not in held])
+
+
+def restore_text(prompt: str, words: Sequence[str], places: Sequence[int], constraints: str) -> str:
+    """Put the missing ``words``, then ``constraints``, ahead of the sender's task."""
+    parts, cursor = [], 0
+    for text, at in zip(words, places, strict=True):
+        if at < 0:
+            parts.append(text)
+        elif text and _leads(text, prompt, cursor):
+            parts.append(text)
+            cursor = _past(text, prompt, cursor)
+    return GAP.join(filter(None, [*parts, constraints, prompt[cursor:]]))
+
+
+def brief(pieces: Sequence[str], task: str) -> str:
+    """Join ``pieces`` and ``task``, leaving out the copies that ``task`` starts with."""
+    cursor = 0
+    for piece in pieces:
+        if piece and _leads(piece, task, cursor):
+            cursor = _past(piece, task, cursor)
+    return GAP.join(filter(None, [*pieces, task[cursor:]]))
+
+
+def _leads(text: str, prompt: str, cursor: int) -> bool:
+    """Whether ``text`` stands at ``cursor`` and ends its line."""
+    end = cursor + len(text)
+    return prompt.startswith(text, cursor) and prompt[end : end + 1] in ("", "\n")
+
+
+def _past(text: str, prompt: str, cursor: int) -> int:
+    end = cursor + len(text)
+    return end + (len(GAP) if prompt.startswith(GAP, end) else 1)
