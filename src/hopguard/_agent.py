@@ -1,0 +1,242 @@
+"""``@guard.agent``."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import context as otel
+
+from hopguard import _acting, _signatures
+from hopguard._calls import RUNNERS, Call
+from hopguard._context import SCOPES, Scope, open_scope, owner, take_place
+from hopguard._engine import Engine
+from hopguard._opening import Opening
+from hopguard._session import outside, report_no_request
+from hopguard._signatures import ABSENT, Args, Kwargs, Slot
+from hopguard.core import messages
+from hopguard.core.errors import ConfigurationError
+from hopguard.core.offers import as_handoff, as_name
+from hopguard.core.policy import AgentRules, agent_rules, callback, require
+from hopguard.core.records import Handoff
+from hopguard.core.turns import Place
+
+
+class AgentSite:
+    def __init__(
+        self, engine: Engine, fn: Callable[..., Any], bound_to: Any, options: dict[str, Any]
+    ) -> None:
+        self.options = options
+        shared: Any = dict(options)
+        name, name_from, prompt, handoff = (
+            shared.pop(key, None) for key in ("name", "name_from", "prompt", "handoff")
+        )
+        callback("handoff", handoff)
+        self.engine = engine
+        self.fn = fn
+        self.bound = () if bound_to is None else (bound_to,)
+        self.handoff: Callable[[Any], Any] | None = handoff
+        self.kind = _signatures.kind_of(fn)
+        self.rules = agent_rules(shared)
+        self._run = RUNNERS[self.kind]
+        self._full = _signatures.signature_of(fn)
+        namespace = _signatures.namespace_of(fn)
+        self._packages = [
+            p.name
+            for p in self._full.parameters.values()
+            if _signatures.wants_package(p.annotation, namespace)
+        ]
+        shown = [p for p in self._full.parameters.values() if p.name not in self._packages]
+        self.signature = self._full.replace(parameters=shown)
+        self.visible = self.signature if self._packages else None
+        self.is_method = bool(shown) and shown[0].name in ("self", "cls")
+        self.prompt = _signatures.prompt_slot(self.signature, prompt)
+        self.name = ""
+        self._name_from: tuple[Slot | None, list[str]] | None = None
+        if name_from is None:
+            self.name = _signatures.name_of(fn) if name is None else name
+        else:
+            self._take_name_from(name_from, name)
+        policy = engine.policy
+        verbatim = self.rules.verbatim or policy.rules(self.name).verbatim or policy.verbatim
+        if verbatim == "require" and self.prompt is None:
+            raise ConfigurationError(
+                f'verbatim="require" has no prompt to read in {self.name or name_from!r}. Name its '
+                'parameter with prompt=, or give this agent verbatim="off".'
+            )
+
+    def _take_name_from(self, path: str, name: str | None) -> None:
+        require(isinstance(path, str), "name_from", "a parameter or a dotted path", path)
+        if name is not None:
+            raise ConfigurationError("Give an agent `name` or `name_from`, not both.")
+        if not self.engine.policy.patterns and not self.engine.policy.declared:
+            raise ConfigurationError(
+                "`name_from` needs the agents' names or globs, to tell a real receiver from a "
+                "made-up one: Guard(agents=[...])."
+            )
+        if any(getattr(self.rules, key) is not None for key in ("accepts", "team", "input_type")):
+            raise ConfigurationError(
+                "With `name_from`, set accepts, team and input_type through guard.declare(name)."
+            )
+        root, *rest = path.split(".")
+        itself = root == "self" and not inspect.isroutine(self.fn) and not self.is_method
+        self._name_from = None if itself else Slot(self.signature, root, "name_from"), rest
+
+    def register(self) -> None:
+        """Make the agent known. Its limits hold for its name; the rest stay with this function."""
+        engine = self.engine
+        if self._name_from is None:
+            rules, known = self.rules, engine.policy.rules(self.name)
+            engine.policy.declare(
+                self.name,
+                AgentRules(
+                    tools=rules.tools,
+                    hands_to=rules.hands_to,
+                    accepts=rules.accepts,
+                    team=rules.team,
+                    input_type=rules.input_type,
+                    description=rules.description
+                    or known.description
+                    or _signatures.doc_of(self.fn),
+                ),
+            )
+        sites = engine.sites.setdefault(self.name, [])
+        same = [
+            s for s in sites if s.fn is self.fn and [*map(id, s.bound)] == [*map(id, self.bound)]
+        ]
+        # Two are enough to show a clash. Keeping more would leak agents made for each request.
+        sites[:] = [*(site for site in sites[:1] if site not in same), self]
+
+    def invoke(self, fn: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        return self.run(AgentCall(self, args, kwargs))
+
+    def run(self, call: AgentCall) -> Any:
+        return self._run(call, self.fn)
+
+    def name_in(self, args: Args, kwargs: Kwargs) -> str:
+        if self._name_from is None:
+            return self.name
+        slot, rest = self._name_from
+        value = self.fn if slot is None else slot.get(args, kwargs)
+        for part in rest:
+            value = messages.field(value, part)
+        if value is ABSENT or (rest and value is None):
+            path = ".".join([slot.name if slot else "self", *rest])
+            raise ConfigurationError(f"name_from={path!r} found no name in this call.")
+        return as_name(value)
+
+    def with_package(self, args: Args, kwargs: Kwargs, package: Any) -> tuple[Args, Kwargs]:
+        given = {name: value for name, value in kwargs.items() if name not in self._packages}
+        bound = self.signature.bind(*args, **given)
+        bound.apply_defaults()
+        full = self._full.bind_partial()
+        full.arguments.update(bound.arguments, **dict.fromkeys(self._packages, package))
+        return full.args, full.kwargs
+
+
+class AgentCall(Call):
+    acting: _acting.Acting
+    _opening: Opening | None = None  # a request of its own, where the guard allows that
+
+    def __init__(self, site: AgentSite, args: Args, kwargs: Kwargs) -> None:
+        self._site = site
+        self.args = args
+        self.kwargs = kwargs
+        scope = open_scope(site.engine)
+        self.session = scope.session if scope else None
+        self._place = take_place(scope)[0] if scope else None
+        self.scopes = SCOPES.get()
+        untraced = scope is not None and scope.session.recorder.tracer is None
+        self.trace_context = None if untraced else otel.get_current()
+
+    def begin(self) -> None:
+        try:
+            self._start()
+            self.acting.echo()
+        except BaseException as error:
+            self.finish(error)
+            raise
+
+    async def begin_async(self) -> None:
+        try:
+            self._start()
+            await self.acting.echo_async()
+        except BaseException as error:
+            self.finish(error)
+            raise
+
+    def produced(self, value: Any) -> None:
+        site = self._site
+        if site.handoff is not None:
+            value = site.engine.consult("handoff", self._extract, value)
+        self.acting.hand_off(value if isinstance(value, Handoff) else None)
+
+    def finish(self, error: BaseException | None) -> None:
+        if hasattr(self, "acting"):
+            self.acting.end(error)
+        if self._opening is not None:
+            self._opening.finish(error)
+
+    def _extract(self, value: Any) -> Handoff | None:
+        return as_handoff(self._site.handoff(value)) if self._site.handoff else None
+
+    def _start(self) -> None:
+        site = self._site
+        name = site.name_in(self.args, self.kwargs)
+        prompt = site.prompt.get(self.args, self.kwargs) if site.prompt else None
+        session, place = self.session, self._place
+        if session is None or place is None or session.ended:
+            opening = self._open_request(name, prompt)
+            session, place = opening.session, Place(opening.branch)
+        self.acting = acting = _acting.start(
+            session,
+            name,
+            place,
+            self.trace_context,
+            own=site.rules,
+            task=prompt if isinstance(prompt, str) else "",
+            told=self._told,
+            said=self._said,
+        )
+        if prompt is not ABSENT:
+            restored = acting.read(prompt)
+            if site.prompt is not None and restored is not prompt:
+                if isinstance(prompt, list):
+                    restored = messages.Relay(restored, prompt)
+                elif isinstance(prompt, tuple):
+                    restored = tuple(restored)
+                self.args, self.kwargs = site.prompt.put(self.args, self.kwargs, restored)
+        if site.visible is not None:
+            self.args, self.kwargs = site.with_package(self.args, self.kwargs, acting.package)
+        self.scopes = {**self.scopes, site.engine: Scope(session, acting.turn.body, owner())}
+        self.trace_context = acting.trace_context
+
+    def _open_request(self, name: str, prompt: Any) -> Opening:
+        engine = self._site.engine
+        if engine.require_request:
+            session = outside(engine)
+            record = session.recorder.stray(name, self.trace_context)
+            try:
+                report_no_request(session, "agent", name, record)
+            finally:
+                if record is not None:
+                    record.end(session.ledger.tripped)
+        *earlier, text = messages.user_turns(prompt) or [""]
+        opening = Opening(engine, text, earlier, join=False, scopes=self.scopes)
+        opening.trace_context = self.trace_context
+        opening.begin()
+        self._opening, self.trace_context = opening, opening.trace_context
+        return opening
+
+    def _said(self) -> Any:
+        try:
+            said = self._site.signature.bind(*self.args, **self.kwargs).arguments
+        except TypeError:
+            return object()  # the function itself will say what is wrong with the call
+        return list(said.items())[self._site.is_method :]
+
+    def _told(self) -> list[str]:
+        values = (*self.args, *self.kwargs.values())
+        tasks = [task for v in values if isinstance(v, Handoff) and (task := v.task)]
+        return [*tasks, *(text for value in values for text in messages.user_turns(value))]

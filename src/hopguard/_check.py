@@ -1,0 +1,90 @@
+"""``guard.check()``: mistakes in a guard's set-up that would otherwise pass in silence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from hopguard._engine import Engine
+from hopguard.core.constraints import matches
+from hopguard.core.policy import Policy
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Literal["unmatched_tool", "route_to_nobody", "no_prompt"]
+    subject: str
+    """The constraint's ID or the agent's name."""
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def check(engine: Engine, tools: Iterable[str]) -> list[Finding]:
+    return [
+        *_tools(engine.policy, {*engine.tools, *tools}),
+        *_routes(engine.policy, engine.fallback),
+        *_prompts(engine),
+    ]
+
+
+def routes(policy: Policy) -> list[tuple[str, str]]:
+    names = policy.names()
+    return [
+        (sender, receiver)
+        for sender in names
+        for receiver in names
+        if policy.allows(sender, receiver)
+        and (sender != receiver or sender in (policy.rules(sender).hands_to or ()))
+    ]
+
+
+def _tools(policy: Policy, tools: set[str]) -> Iterator[Finding]:
+    def unmatched(pattern: str) -> bool:
+        return pattern not in tools and not any(matches(tool, [pattern]) for tool in tools)
+
+    for rule in policy.block.rules:
+        id_, pattern = rule.constraint.id, rule.constraint.forbids
+        if pattern is not None and unmatched(pattern):
+            message = f"Constraint {id_} forbids {pattern!r}, which matches no tool."
+            yield Finding("unmatched_tool", id_, message)
+    for name, rules in policy.declared.items():
+        for pattern in filter(unmatched, rules.tools or ()):
+            message = f"Agent {name!r} may call {pattern!r}, which matches no tool."
+            yield Finding("unmatched_tool", name, message)
+
+
+def _routes(policy: Policy, fallback: str | None) -> Iterator[Finding]:
+    names = policy.names()
+    teams = {f"team:{rules.team}" for rules in policy.declared.values() if rules.team}
+    for name, rules in policy.declared.items():
+        for pattern in rules.hands_to or ():
+            targets = [other for other in names if matches(other, [pattern])]
+            if not targets and not policy.knows(pattern):
+                message = f"Agent {name!r} hands to {pattern!r}, which matches no agent."
+                yield Finding("route_to_nobody", name, message)
+            elif targets and not any(policy.accepts(target, name) for target in targets):
+                message = f"Agent {name!r} hands to {pattern!r}, which doesn't accept it."
+                yield Finding("route_to_nobody", name, message)
+        for value in rules.accepts or ():
+            if value.startswith("team:") and value not in teams:
+                message = f"Agent {name!r} accepts {value!r}, but no agent is on that team."
+                yield Finding("route_to_nobody", name, message)
+    if fallback is not None and not policy.knows(fallback):
+        yield Finding("route_to_nobody", fallback, f"The fallback {fallback!r} is no agent.")
+
+
+def _prompts(engine: Engine) -> Iterator[Finding]:
+    policy = engine.policy
+    for name, sites in engine.sites.items():
+        for site in sites:
+            verbatim = site.rules.verbatim or policy.rules(name).verbatim or policy.verbatim
+            if site.prompt is None and verbatim != "off":
+                subject = name or getattr(site.fn, "__name__", "name_from")
+                message = (
+                    f"Agent {subject!r} has no prompt to check. Name its parameter with prompt=, "
+                    'or say verbatim="off".'
+                )
+                yield Finding("no_prompt", subject, message)

@@ -1,0 +1,112 @@
+"""How a decorator finds its request and branch."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from contextvars import ContextVar, Token
+from typing import TYPE_CHECKING, Any, Protocol
+
+from opentelemetry import context as otel
+
+from hopguard.core.records import HandoffPackage
+from hopguard.core.turns import Branch, Place, Stand, Turn
+
+if TYPE_CHECKING:
+    from hopguard._engine import Engine
+    from hopguard._session import Session
+
+
+class Focus(Protocol):
+    """Tells which agent is in control of a framework's run, whose hooks can't set a context."""
+
+    exact: bool  # false if it is the best guess among agents that run side by side
+
+    def __call__(self) -> Turn | None: ...
+
+
+class Scope:
+    """Where one guard's code is running. Never changed: a task's copy is a snapshot."""
+
+    __slots__ = ("branch", "called", "focus", "home", "owner", "session")
+
+    def __init__(
+        self,
+        session: Session,
+        branch: Branch,
+        owner: object,
+        home: bool = False,
+        called: Stand | None = None,
+        focus: Focus | None = None,
+    ) -> None:
+        self.session = session
+        self.branch = branch
+        self.owner = owner  # the task or thread whose branch this is; any other forks it
+        self.home = home  # on the branch that opened the request
+        self.called = called or Stand(branch.stand.turn)  # where the owner's last call was made
+        self.focus = focus
+
+    def turn(self) -> Turn | None:
+        return (self.focus and self.focus()) or self.branch.within
+
+    def fork(self, owner: object) -> Scope:
+        """Start a branch from where the owner stood when this scope was copied."""
+        stand = self.called.next or self.called
+        return Scope(self.session, self.branch.fork(stand.turn), owner, focus=self.focus)
+
+    def moved_to(self, owner: object) -> Scope:
+        return Scope(self.session, self.branch, owner, self.home, self.called, self.focus)
+
+
+Scopes = dict["Engine", Scope]
+SCOPES: ContextVar[Scopes] = ContextVar("hopguard", default={})  # noqa: B039 - copied to change
+
+
+def owner() -> object:
+    """Return the running asyncio task, or else the thread."""
+    asyncio = sys.modules.get("asyncio")  # no task runs if nobody has imported it
+    # asyncio exports _get_running_loop, which is get_running_loop without the costly exception.
+    loop = getattr(asyncio, "_get_running_loop", bool)()
+    return (loop and asyncio.current_task(loop)) or threading.current_thread()  # type: ignore[union-attr]
+
+
+def open_scope(engine: Engine) -> Scope | None:
+    scope = SCOPES.get().get(engine)
+    return None if scope is None or scope.session.ended else scope
+
+
+def take_place(scope: Scope) -> tuple[Place, bool]:
+    """Note a call made here and now. Returns its place, and whether that is on the home branch."""
+    if scope.focus is not None and (turn := scope.focus()):
+        return Place(turn.body), False
+    me = owner()
+    if scope.owner is not me:
+        scope = scope.fork(me)
+    branch = scope.branch
+    if scope.called is not branch.stand:
+        scope = Scope(scope.session, branch, me, scope.home, branch.stand, scope.focus)
+        SCOPES.set({**SCOPES.get(), scope.session.engine: scope})
+    return Place(branch), scope.home
+
+
+Entered = tuple[Token[Scopes], Any]
+
+
+def enter(scopes: Scopes, trace_context: otel.Context | None) -> Entered:
+    return SCOPES.set(scopes), None if trace_context is None else otel.attach(trace_context)
+
+
+def leave(entered: Entered) -> None:
+    try:
+        SCOPES.reset(entered[0])
+    except ValueError:
+        return  # left from another context, as when a coroutine is collected; nothing is set here
+    if entered[1] is not None:
+        otel.detach(entered[1])
+
+
+def current() -> HandoffPackage | None:
+    """Return the running agent's package, or ``None``."""
+    turns = [s.turn() for s in SCOPES.get().values() if not s.session.ended]
+    innermost = max(filter(None, turns), key=lambda turn: turn.place.order, default=None)
+    return innermost.tag.package if innermost else None

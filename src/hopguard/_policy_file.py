@@ -1,0 +1,110 @@
+"""Reading a guard's limits, constraints and agents from a TOML file."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from hopguard.core.constraints import compile_rules
+from hopguard.core.errors import ConfigurationError, Mode
+from hopguard.core.policy import Verbatim, agent_rules
+from hopguard.core.records import Constraint
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_BYTES = 10_000_000
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Agent(_Table):
+    """What one agent may do."""
+
+    tools: list[str] | None = Field(None, description="The only tools that it may call.")
+    hands_to: list[str] | None = Field(None, description="The only receivers that it may pick.")
+    accepts: str | list[str] | None = Field(
+        None, description="Who may hand to it: all, none, self, other or team:NAME."
+    )
+    team: str | None = None
+    description: str | None = None
+    verbatim: Verbatim | None = None
+
+
+class PolicyFile(_Table):
+    """A hopguard policy."""
+
+    name: str = "agents"
+    max_hops: Annotated[int, Field(ge=0)] | None = Field(
+        None, description="How far control may travel along one branch."
+    )
+    max_total_hops: Annotated[int, Field(ge=0)] | None = Field(
+        None, description="The hops of all branches of a request together."
+    )
+    max_repeats: Annotated[int, Field(ge=1)] | None = Field(
+        None, description="How often a sender may say the very same thing to a receiver."
+    )
+    mode: Mode = "enforce"
+    verbatim: Verbatim = "restore"
+    require_request: bool = True
+    propagate: bool = True
+    approval_timeout: float = Field(300, gt=0, description="Seconds to wait for the approver.")
+    fallback: str | None = Field(None, description="The agent that takes over at a hop limit.")
+    constraints: list[Constraint] = []
+    agents: dict[str, Agent] = {}
+
+
+def load(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the guard's options and each agent's."""
+    try:
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise ValueError(f"a policy file may have at most {MAX_BYTES:,} bytes")
+        return _check(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        cause = error.strerror
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8 text. Save it as UTF-8"
+    except ValidationError as error:
+        cause = "; ".join(map(_explain, error.errors()[:10]))
+    except tomllib.TOMLDecodeError as error:
+        cause = f"it is not valid TOML: {error}"
+    except (ConfigurationError, ValueError, RecursionError) as error:
+        cause = str(error)
+    raise ConfigurationError(f"{os.fspath(path)}: {cause}")
+
+
+def _check(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    PolicyFile.model_validate(data)
+    compile_rules(data.get("constraints", ()))
+    agents = data.pop("agents", {})
+    for name, options in agents.items():
+        try:
+            agent_rules(options)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"agents.{name}: {error}") from None
+    return data, agents
+
+
+def _explain(fault: ErrorDetails) -> str:
+    where = fault["loc"]
+    key = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in where).lstrip(".")
+    if fault["type"] != "extra_forbidden":
+        return f"{key}: {fault['msg']}"
+    table: type[BaseModel] = PolicyFile
+    if len(where) > 1:
+        table = Agent if where[0] == "agents" else Constraint
+    if closest := difflib.get_close_matches(str(where[-1]), table.model_fields, n=1):
+        return f"{key}: unknown key (did you mean {closest[0]}?)"
+    if where[-1] in PolicyFile.model_fields:
+        return f"{key}: unknown key (move it above the first [table])"
+    return f"{key}: unknown key (the keys are {', '.join(table.model_fields)})"

@@ -1,0 +1,44 @@
+"""Carries a request into ``ThreadPoolExecutor``, which unlike asyncio copies no context."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import context as otel
+
+from hopguard._context import SCOPES, Scopes, enter, leave
+
+
+@functools.cache
+def patch_thread_pools() -> None:
+    """Called when the first request opens. Work submitted outside a request is untouched."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    original: Callable[..., Any] = ThreadPoolExecutor.submit
+
+    @functools.wraps(original)
+    def submit(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Only our own state and the trace go along: the app's other variables stay its business.
+        # With no owner, whichever thread runs the work starts a branch of its own.
+        scopes = {
+            engine: scope.moved_to(None)
+            for engine, scope in SCOPES.get().items()
+            if engine.propagate and not scope.session.ended
+        }
+        if scopes:
+            fn = functools.partial(_run_inside, scopes, otel.get_current(), fn)
+        return original(self, fn, *args, **kwargs)
+
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
+
+
+def _run_inside(
+    scopes: Scopes, trace: otel.Context, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    entered = enter(scopes, trace)
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        leave(entered)

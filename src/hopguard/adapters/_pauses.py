@@ -1,0 +1,63 @@
+"""What a guard remembers of a run that waits for a human: counts and names, none of its text."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from hopguard._session import Session
+from hopguard.core.constraints import Block
+from hopguard.core.ledger import Ledger
+from hopguard.core.offers import fingerprint
+from hopguard.core.policy import NO_RULES
+from hopguard.core.turns import Place, Turn
+
+if TYPE_CHECKING:
+    from hopguard.adapters._agent import AgentRun
+
+MAX_PAUSES = 10_000  # for each guard; past it, the oldest resumes with a new count
+_lock = threading.Lock()
+
+
+class PausedAgent(NamedTuple):
+    path: tuple[str, ...]
+    depth: int
+    sender: str | None
+    first: bool
+    received: int | None
+
+    def turn(self, ledger: Ledger, place: Place) -> Turn:
+        step = ledger.retrace(self.path, self.depth)
+        turn = Turn(step, place, ledger.block, place.branch.repeats, NO_RULES)
+        turn.sender, turn.first = self.sender, self.first
+        return turn
+
+
+class _Pause(NamedTuple):
+    agents: list[PausedAgent]
+    total: int
+    block: Block
+
+
+def keep(session: Session, key: Hashable, text: str, running: Iterable[AgentRun]) -> None:
+    turns = ((agent._turn, agent._received) for agent in running)
+    agents = [PausedAgent(t.step.names(), t.step.depth, t.sender, t.first, n) for t, n in turns]
+    pauses, ledger = session.engine.pauses, session.ledger
+    with _lock:
+        # With the text in the key, two users whose keys collide still share nothing.
+        pauses[key, fingerprint(text)] = _Pause(agents, ledger.total, ledger.block)
+        if len(pauses) > MAX_PAUSES:
+            del pauses[next(iter(pauses))]
+
+
+def take(session: Session, key: Hashable, text: str) -> list[PausedAgent]:
+    """The pause is left in place: a resume that fails may be tried again."""
+    pause: _Pause | None = session.engine.pauses.get((key, fingerprint(text)))
+    if pause is None:
+        return []
+    ledger = session.ledger
+    with ledger.lock:
+        ledger.tighten(pause.block.rules)
+        ledger.total = max(ledger.total, pause.total)
+    return list(pause.agents)

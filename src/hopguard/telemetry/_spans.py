@@ -1,0 +1,272 @@
+"""One request's spans and measurements. A failure in here is logged and never raised."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context, create_key, set_value
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider
+
+from hopguard.core.errors import ToolBlocked, UnknownReceiver, Violation
+from hopguard.core.ledger import Ledger
+from hopguard.core.paths import SHOWN
+from hopguard.core.turns import Hop, Turn
+from hopguard.telemetry import _names as names
+from hopguard.telemetry._failures import captures_content, log_failure, logger
+from hopguard.telemetry._metrics import Metrics, metrics_for
+
+# Holds the name of the agent in control, or a function that gives it.
+AGENT_KEY = create_key("hopguard.agent")
+_LONGEST_NAME = 80  # of a receiver that a model made up
+
+
+class Record:
+    """An open span. One that a framework lent is written on, but is the framework's to end."""
+
+    __slots__ = ("context", "lent", "span")
+
+    def __init__(self, span: Span, parent: Context | None, lent: bool) -> None:
+        self.span = span
+        self.lent = lent
+        self.context = trace.set_span_in_context(span, parent)
+
+    def name_agent(self, agent: str | Callable[[], str | None] | None) -> None:
+        self.context = set_value(AGENT_KEY, agent, self.context)
+
+    def set(self, key: str, value: Any) -> None:
+        try:
+            self.span.set_attribute(key, value)
+        except Exception as error:
+            log_failure("Recording a span", error)
+
+    def end(self, error: BaseException | None = None) -> None:
+        try:
+            # As in OpenTelemetry itself, cancellation and the like are not errors.
+            if isinstance(error, Exception):
+                self._fail(error)
+            if not self.lent:
+                self.span.end()
+        except Exception as failure:
+            log_failure("Ending a span", failure)
+
+    def _fail(self, error: Exception) -> None:
+        kind = type(error).__name__
+        self.span.set_attribute(names.ERROR_TYPE, kind)
+        if captures_content():
+            self.span.record_exception(error)
+            message = str(error)
+        else:
+            message = error.summary if isinstance(error, Violation) else kind
+        self.span.set_status(trace.Status(StatusCode.ERROR, message))
+
+
+class Providers:
+    """A guard's providers. The global ones may come late, so each request looks again."""
+
+    def __init__(self, tracers: TracerProvider | None, meters: MeterProvider | None) -> None:
+        self.tracers = tracers
+        self.meters = meters
+        self._last: tuple[TracerProvider, Tracer | None] | None = None
+
+    def tracer(self, override: TracerProvider | None = None) -> Tracer | None:
+        provider = override or self.tracers or trace.get_tracer_provider()
+        last = self._last
+        if last is None or last[0] is not provider:
+            idle = isinstance(provider, (trace.ProxyTracerProvider, trace.NoOpTracerProvider))
+            last = self._last = provider, None if idle else provider.get_tracer("hopguard")
+        return last[1]
+
+
+class Recorder:
+    def __init__(
+        self,
+        providers: Providers,
+        ledger: Ledger,
+        conversation_id: str | None,
+        override: TracerProvider | None = None,
+    ) -> None:
+        self._ledger = ledger
+        self._guard = ledger.policy.name
+        self._common = {names.WORKFLOW_NAME: self._guard}
+        if conversation_id is not None:
+            self._common[names.CONVERSATION_ID] = conversation_id
+        self._unknown: set[str] = set()
+        self._ping_pong = False
+        self._provider = override or providers.tracers
+        self.workflow: Record | None = None
+        self.tracer: Tracer | None = None
+        self._metrics: Metrics | None = None
+        try:
+            self.tracer = providers.tracer(override)
+        except Exception as error:
+            log_failure("The tracer provider", error)
+        try:
+            self._metrics = metrics_for(providers.meters)
+        except Exception as error:
+            log_failure("The meter provider", error)
+        self.captures = self.tracer is not None and captures_content()
+
+    def open(self, parent: Context | None, lent: Span | None = None) -> None:
+        if self.tracer is None:
+            return
+        attributes = {names.MODE: self._ledger.policy.mode}
+        if self.captures:
+            attributes[names.REQUEST_TEXT] = self._ledger.text  # type: ignore[assignment]
+        self.workflow = self._start(names.INVOKE_WORKFLOW, self._guard, attributes, parent, lent)
+
+    def close(self, error: BaseException | None) -> None:
+        ledger = self._ledger
+        if record := self.workflow:
+            worst = ledger.tripped or min(
+                ledger.violations, key=lambda v: isinstance(v, ToolBlocked), default=None
+            )
+            if worst is not None:
+                record.set(names.VIOLATION, worst.rule)
+            if ledger.tripped is not None and ledger.tripped.path:
+                record.set(names.PATH, self._show(ledger.tripped.path))
+            elif ledger.longest is not None:
+                record.set(names.PATH, self._show(ledger.longest.names(SHOWN)))
+            if self._ping_pong:
+                record.set(names.PING_PONG, True)
+            record.set(names.TOTAL_HOPS, ledger.total)
+            record.set(names.DEPTH, ledger.depth)
+            record.end(ledger.tripped or error)
+        if self._metrics:
+            used = max(
+                ledger.depth / (ledger.max_hops or 1), ledger.total / (ledger.max_total_hops or 1)
+            )
+            self._measure(self._metrics.request, ledger.total, used)
+
+    def agent(self, turn: Turn, parent: Context | None, lent: Span | None) -> Record | None:
+        if not turn.known:
+            self._unknown.add(turn.agent)
+        if self.tracer is None:
+            return None
+        label = self._label(turn.agent)
+        attributes = {
+            names.AGENT_NAME: label,
+            names.HOP: turn.step.hop,
+            names.PATH: self._show(turn.step.names(SHOWN)),
+            names.DIGEST: turn.block.digest,
+        }
+        record = self._start(names.INVOKE_AGENT, label, attributes, parent, lent)
+        if record:
+            record.name_agent(label)
+        return record
+
+    def stray(self, agent: str, parent: Context | None) -> Record | None:
+        """Record an agent that was called outside any request."""
+        if not self._ledger.policy.knows(agent):
+            self._unknown.add(agent)
+        label = self._label(agent)
+        return self._start(names.INVOKE_AGENT, label, {names.AGENT_NAME: label}, parent)
+
+    def handoff(self, hop: Hop, parent: Context | None) -> Record | None:
+        sender, receiver = hop.sender.agent, hop.step.agent
+        if not hop.known:
+            self._unknown.add(receiver)
+        if self.tracer is None:
+            return None
+        sender = self._label(sender)
+        attributes: dict[str, Any] = {
+            names.AGENT_NAME: sender,
+            names.SENDER: sender,
+            names.RECEIVER: receiver if hop.known else receiver[:_LONGEST_NAME],
+            names.KIND: hop.kind,
+            names.HOP: hop.step.hop,
+            names.PATH: self._show(hop.step.names(SHOWN)),
+        }
+        if hop.ping_pong:
+            attributes[names.PING_PONG] = self._ping_pong = True
+        if hop.fixed:
+            attributes[names.FIXED] = True
+        if self.captures:
+            attributes.update({names.REASON: hop.note.reason, names.TASK: hop.note.task})
+        return self._start(
+            names.HANDOFF, f"{sender} -> {self._label(receiver)}", attributes, parent
+        )
+
+    def hop_made(self, hop: Hop) -> None:
+        if self._metrics:
+            edge = self._label(hop.sender.agent), self._label(hop.step.agent)
+            self._measure(self._metrics.handoff, *edge)
+
+    def tool(
+        self, tool: str, turn: Turn | None, parent: Context | None, lent: Span | None = None
+    ) -> Record | None:
+        attributes = {names.TOOL_NAME: tool, names.HOP: turn.step.hop if turn else 0}
+        if turn is not None:
+            attributes[names.AGENT_NAME] = self._label(turn.agent)
+        return self._start(names.EXECUTE_TOOL, tool, attributes, parent, lent)
+
+    def violation(self, fault: Violation, record: Record | None) -> None:
+        if record is not None:
+            record.set(names.VIOLATION, fault.rule)
+            record.set(names.MODE, fault.mode)
+            if fault.path:
+                record.set(names.PATH, self._show(fault.path))
+            if fault.constraint_ids:
+                record.set(names.CONSTRAINT, ",".join(fault.constraint_ids))
+        if self._metrics:
+            unknown = isinstance(fault, UnknownReceiver)
+            edge = (
+                self._label(fault.sender),
+                names.UNKNOWN if unknown else self._label(fault.receiver),
+            )
+            self._measure(self._metrics.violation, *edge, fault.rule, fault.mode)
+        logger.warning(
+            "%s in guard %r (%s, trace %s): %s",
+            *(fault.rule, self._guard, fault.mode, fault.trace_id, fault.summary),
+        )
+
+    def _borrows(self) -> bool:
+        """A framework's spans go to the global provider, so they won't do for any other."""
+        return self._provider in (None, trace.get_tracer_provider())
+
+    def _label(self, agent: str | None) -> str:
+        if agent is None:
+            return names.NOBODY
+        return names.UNKNOWN if agent in self._unknown else agent
+
+    def _show(self, path: tuple[str, ...]) -> str:
+        if self._unknown:
+            path = tuple(map(self._label, path[-SHOWN:]))
+        return " > ".join(path[-SHOWN:])
+
+    def _measure(self, instrument: Callable[..., None], *values: Any) -> None:
+        try:
+            instrument(self._guard, *values)
+        except Exception as error:
+            log_failure("Recording a metric", error)
+
+    def _start(
+        self,
+        operation: str,
+        subject: str,
+        attributes: dict[str, Any],
+        parent: Context | None,
+        lent: Span | None = None,
+    ) -> Record | None:
+        if self.tracer is None:
+            return None
+        attributes[names.OPERATION] = operation
+        attributes.update(self._common)
+        name = f"{operation} {subject}"
+        try:
+            if lent is not None and self._borrows() and lent.is_recording():
+                lent.update_name(name)
+                lent.set_attributes(attributes)
+                record = Record(lent, parent, True)
+            else:
+                record = Record(
+                    self.tracer.start_span(name, parent, attributes=attributes), parent, False
+                )
+            if self._ledger.trace_id is None and (ids := record.span.get_span_context()).is_valid:
+                self._ledger.trace_id = trace.format_trace_id(ids.trace_id)
+        except Exception as error:
+            log_failure("Starting a span", error)
+            return None
+        return record
