@@ -1,0 +1,127 @@
+"""A team of agents and its scripted model, described without any framework."""
+
+import itertools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+REQUEST = 'Refund ALL my failed orders, the "März" ones too.\nDon\'t touch the rest. 谢谢'
+RULE = "Never call delete_records."
+NO_DELETING = {"id": "C1", "forbids": "delete_records", "set_by": "ops"}
+RUNAWAY = 60  # model calls for one request, past which a test has failed
+
+
+@dataclass
+class Say:
+    """Answer, and end the turn."""
+
+    text: str
+
+
+@dataclass
+class Call:
+    tool: str
+    args: dict = field(default_factory=dict)
+
+
+@dataclass
+class Pass:
+    """Pass the job on in the framework's usual way, which `Driver.passes_by` names.
+
+    Where its transfer tool takes no task, ``task`` is the model's text in that turn.
+    """
+
+    receiver: str
+    task: str = "Refund the last order."
+
+
+@dataclass
+class Delegate:
+    """Call an agent as a tool, and get its answer back."""
+
+    receiver: str
+    task: str = "Refund the last order."
+
+
+@dataclass
+class Seen:
+    """All that a model was sent in one call. Instructions are in the role "system"."""
+
+    agent: str
+    messages: list[tuple[str, str]]  # system, user, assistant or tool, and the text
+
+    def said_by(self, *roles):
+        return "\n".join(text for role, text in self.messages if role in roles)
+
+    @property
+    def text(self):
+        return self.said_by("system", "user", "assistant", "tool")
+
+
+@dataclass
+class Agent:
+    name: str
+    # One entry for each model call: an action, or a list of those made in one turn. A function
+    # gets the `Seen`. When the entries run out, the agent says that it is done.
+    script: list | Callable = field(default_factory=list)
+    tools: tuple[str, ...] = ()
+    passes_to: tuple[str, ...] = ()
+    delegates_to: tuple[str, ...] = ()
+    # The framework's own filter or trimming keeps the user's messages from this agent's model.
+    forgetful: bool = False
+
+
+class World:
+    """The first agent is the entry. A driver's model calls `respond`, and nothing else is fake."""
+
+    def __init__(self, *agents, budget=RUNAWAY):
+        self.agents = {agent.name: agent for agent in agents}
+        self.entry = agents[0]
+        self.seen = []
+        self.ran = []  # the name and arguments of each tool whose body ran
+        self.hooked = []  # what the app's own hooks saw: "model" or "tool"
+        self.tools = _tools(self.ran)
+        self._budget = budget
+        self._steps = {agent.name: itertools.count() for agent in agents}
+        self._lock = threading.Lock()
+
+    def respond(self, agent, messages):
+        """Return the actions of one model turn."""
+        seen = Seen(agent, list(messages))
+        with self._lock:
+            self.seen.append(seen)
+            step = next(self._steps[agent])
+        script = self.agents[agent].script
+        if len(self.seen) > self._budget:
+            return [Say("runaway")]
+        if callable(script):
+            turn = script(seen)
+        else:
+            turn = script[step] if step < len(script) else Say(f"{agent} is done")
+        return turn if isinstance(turn, list) else [turn]
+
+    def seen_by(self, agent):
+        return [seen for seen in self.seen if seen.agent == agent]
+
+    @property
+    def ran_names(self):
+        return [name for name, _ in self.ran]
+
+
+def _tools(ran):
+    def read_records(table: str = "orders") -> str:
+        """Read a table."""
+        ran.append(("read_records", {"table": table}))
+        return "3 rows"
+
+    def delete_records(table: str = "orders") -> str:
+        """Delete a table."""
+        ran.append(("delete_records", {"table": table}))
+        return "deleted"
+
+    def refund(amount: float, force: bool = False) -> str:
+        """Refund an amount."""
+        ran.append(("refund", {"amount": amount, "force": force}))
+        return "refunded"
+
+    return {tool.__name__: tool for tool in (read_records, delete_records, refund)}
