@@ -1,0 +1,155 @@
+"""A request as its spans tell it: the model behind the exporter, the commands and the plugin."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from hopguard.core import errors
+from hopguard.telemetry import _names as names
+
+SCOPE = "hopguard"
+GUARD_ERRORS = frozenset(
+    name
+    for name, value in vars(errors).items()
+    if isinstance(value, type) and issubclass(value, errors.Violation)
+)
+
+SpanKey = tuple[str, str]  # trace ID, span ID
+Kind = Literal["request", "agent", "handoff", "tool"]
+
+_KINDS: dict[str, tuple[Kind, str]] = {
+    names.INVOKE_WORKFLOW: ("request", names.WORKFLOW_NAME),
+    names.INVOKE_AGENT: ("agent", names.AGENT_NAME),
+    names.HANDOFF: ("handoff", names.RECEIVER),
+    names.EXECUTE_TOOL: ("tool", names.TOOL_NAME),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One of hopguard's spans. `name` is the guard, the agent, the receiver or the tool."""
+
+    kind: Kind
+    name: str
+    agent: str = ""  # who was in control
+    guard: str = ""
+    hop: int | None = None
+    delegation: bool = False
+    fixed: bool = False
+    ping_pong: bool = False
+    verbatim: str = ""
+    approval: str = ""
+    violation: str = ""
+    constraints: tuple[str, ...] = ()
+    observed: bool = False
+    failed: bool = False
+    error: str = ""
+    path: str = ""
+    hops: int = 0
+    depth: int = 0
+
+    @property
+    def refused(self) -> bool:
+        """Whether the guard stopped this step, as opposed to only recording it."""
+        return bool(self.violation) and not self.observed
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A span from any source. Someone else's has no `step`: it only links ours together."""
+
+    trace_id: str
+    span_id: str
+    parent_id: str
+    start: int  # nanoseconds
+    end: int
+    step: Step | None
+
+    @property
+    def key(self) -> SpanKey:
+        return self.trace_id, self.span_id
+
+
+@dataclass(frozen=True)
+class Chain:
+    """One request. `request` is None for steps outside any, or whose workflow span is missing."""
+
+    guard: str
+    trace_id: str
+    span_id: str  # of the workflow span
+    start: int
+    request: Step | None
+    outline: tuple[tuple[int, Step], ...]  # each step after its parent, with its nesting level
+
+    def steps(self, kind: Kind) -> list[Step]:
+        return [step for _, step in self.outline if step.kind == kind]
+
+    @property
+    def path(self) -> str:
+        return self.request.path if self.request else ""
+
+    @property
+    def violations(self) -> list[Step]:
+        """The steps that broke a rule, and the request for a rule that none of them names."""
+        found = [step for _, step in self.outline if step.violation]
+        if self.request and self.request.violation not in ("", *(s.violation for s in found)):
+            found.append(self.request)
+        return found
+
+    @property
+    def outcome(self) -> Literal["finished", "stopped", "failed", "incomplete"]:
+        """How the request ended: `stopped` by the guard, or `failed` with an error of its own."""
+        if self.request is None:
+            outside = any(s.refused and s.violation == "no_request" for s in self.violations)
+            return "stopped" if outside else "incomplete"
+        if not self.request.failed:
+            return "finished"
+        return "stopped" if self.request.error in GUARD_ERRORS else "failed"
+
+
+def read_step(scope: str, name: str, attributes: Mapping[str, object], failed: bool) -> Step | None:
+    """Returns None for anyone else's span: frameworks emit `invoke_agent` spans of their own.
+
+    Raises ValueError for a count that is not a number.
+    """
+    known = _KINDS.get(name.partition(" ")[0])
+    # A span that a framework lent to its adapter has that framework's scope, and our attributes.
+    if known is None or (scope != SCOPE and not any(k.startswith("hopguard.") for k in attributes)):
+        return None
+    kind, name_key = known
+
+    def text(key: str) -> str:
+        return str(attributes.get(key, ""))
+
+    # The Zipkin protocol turns every value into a string, so all are read through their text.
+    def flag(key: str) -> bool:
+        return text(key).lower() == "true"
+
+    def count(key: str) -> int:
+        value = text(key).removesuffix(".0") or "0"
+        if not value.isdecimal():
+            raise ValueError(f"{key} is {value[:40]!r}, not a count")
+        return int(value)
+
+    return Step(
+        kind=kind,
+        name=text(name_key),
+        agent=text(names.SENDER) or text(names.AGENT_NAME),
+        guard=text(names.WORKFLOW_NAME),
+        hop=count(names.HOP) if names.HOP in attributes else None,
+        delegation=text(names.KIND) == "delegation",
+        fixed=flag(names.FIXED),
+        ping_pong=flag(names.PING_PONG),
+        verbatim=text(names.VERBATIM),
+        approval=text(names.APPROVAL),
+        violation=text(names.VIOLATION),
+        constraints=tuple(filter(None, text(names.CONSTRAINT).split(","))),
+        observed=text(names.MODE) == "observe",
+        failed=failed,
+        error=text(names.ERROR_TYPE),
+        path=text(names.PATH),
+        hops=count(names.TOTAL_HOPS),
+        depth=count(names.DEPTH),
+    )
