@@ -1,0 +1,5 @@
+"""The `hopguard` command."""
+
+from hopguard.cli._main import main
+
+__all__ = ["main"]

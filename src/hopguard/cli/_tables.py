@@ -1,0 +1,143 @@
+"""How `hopguard report` looks in a terminal."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from hopguard.cli._summary import Summary, summarise
+from hopguard.telemetry._chain import Chain
+from hopguard.telemetry._drawing import counted, draw, show, shown
+
+MOST_ROWS = 15
+BAR_WIDTH = 40
+
+
+def print_report(
+    out: Console, guards: dict[str, list[Chain]], notes: list[str], most_chains: int
+) -> None:
+    for number, (guard, chains) in enumerate(guards.items()):
+        summary = summarise(guard, chains)
+        if number:
+            out.print()
+        out.print(_headline(summary))
+        sections = {
+            "Chains": _chains(chains, most_chains),
+            "Busiest edges": _edges(summary),
+            "Violations": _violations(summary),
+            "Hops per request, as max_hops counts them": _spread(summary),
+            "Limit": _advice(summary),
+        }
+        for title, section in sections.items():
+            if parts := list(section):
+                out.print()
+                out.print(title, style="bold underline")
+                show(out, *parts)
+    for note in notes:
+        out.print(shown(note, "yellow"))
+
+
+def _headline(summary: Summary) -> Text:
+    outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in summary.outcomes.items())
+    total = counted(sum(summary.outcomes.values()), "chain")
+    return shown(f"Guard {summary.guard}: {total} ({outcomes})", "bold")
+
+
+def _chains(chains: list[Chain], most: int) -> Iterator[RenderableType]:
+    """Draws each shape once: those with a violation first, then the commonest."""
+    shapes = defaultdict(list)
+    for chain in chains:
+        shapes[chain.path, chain.outcome, tuple(chain.violations)].append(chain)
+    groups = sorted(shapes.values(), key=lambda same: (not same[0].violations, -len(same)))
+    for number, same in enumerate(groups[:most]):
+        if number:
+            yield Text()
+        yield shown(f"{len(same):,} like this; latest trace {same[-1].trace_id}", "dim")
+        yield draw(same[-1])
+    if 0 < most < len(groups):
+        yield Text(f"... and {len(groups) - most:,} more: raise --chains.", "dim")
+
+
+def _table(**columns: bool) -> Table:
+    """Each keyword is a heading, and says whether its column holds numbers."""
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading, numeric in columns.items():
+        table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
+    return table
+
+
+def _rest(rows: int) -> Iterator[Text]:
+    if rows > MOST_ROWS:
+        yield Text(f"... and {rows - MOST_ROWS:,} more: see --json.", "dim")
+
+
+def _edges(summary: Summary) -> Iterator[RenderableType]:
+    if summary.edges:
+        table = _table(count=True, sender=False, receiver=False)
+        for edge in summary.edges[:MOST_ROWS]:
+            table.add_row(f"{edge.count:,}", shown(edge.sender), shown(edge.receiver))
+        yield table
+        yield from _rest(len(summary.edges))
+
+
+def _violations(summary: Summary) -> Iterator[RenderableType]:
+    if not summary.violations:
+        yield Text("None.")
+        return
+    table = _table(count=True, rule=False, mode=False, where=False)
+    for found in summary.violations[:MOST_ROWS]:
+        ids = f" ({', '.join(found.constraints)})" if found.constraints else ""
+        where = " -> ".join(filter(None, [found.agent, found.target]))
+        table.add_row(f"{found.count:,}", shown(found.rule + ids), found.mode, shown(where))
+    yield table
+    yield from _rest(len(summary.violations))
+
+
+def _spread(summary: Summary) -> Iterator[RenderableType]:
+    if not summary.spread:
+        return
+    table = _table(hops=True, healthy=True, other=True)
+    table.add_column("")
+    scale = BAR_WIDTH / max(row.healthy + row.other for row in summary.spread)
+    for row in summary.spread:
+        bar = Text.assemble(
+            ("#" * _length(row.healthy, scale), "green"), ("x" * _length(row.other, scale), "red")
+        )
+        table.add_row(str(row.depth), f"{row.healthy:,}", f"{row.other:,}", bar)
+    yield table
+
+
+def _length(count: int, scale: float) -> int:
+    return max(round(count * scale), min(count, 1))
+
+
+def _advice(summary: Summary) -> Iterator[Text]:
+    advice = summary.advice
+    if advice.max_hops is None:
+        yield Text("No healthy request was read, so there is no max_hops to suggest.")
+    else:
+        yield Text.assemble(
+            (f"max_hops={advice.max_hops}", "bold green"),
+            f" would have stopped no healthy request, of {summary.healthy:,} read.",
+        )
+        if advice.max_total_hops != advice.max_hops:
+            yield Text(f"With all its branches, the largest took {advice.max_total_hops} hops.")
+    if advice.max_hops_without_repeats not in (None, advice.max_hops):
+        yield Text(
+            "The longest repeat an edge. If that is ping-pong and not teamwork, "
+            f"max_hops={advice.max_hops_without_repeats} is enough."
+        )
+    if advice.finished_loops:
+        yield Text(
+            f"Left out: {counted(advice.finished_loops, 'request')} that passed the limit with "
+            "possible ping-pong, then finished. If that was teamwork, allow more."
+        )
+    if advice.cut_short:
+        yield Text(
+            f"Left out: {counted(advice.cut_short, 'request')} that the limit stopped with no sign "
+            'of ping-pong. Use mode="observe" to learn how far such requests go.'
+        )
