@@ -1,0 +1,208 @@
+"""The `chains` fixture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NoReturn
+
+from hopguard._probes import PROBES, Probe
+from hopguard._session import Session
+from hopguard.core.errors import ToolBlocked, Violation
+from hopguard.core.turns import Hop
+from hopguard.telemetry._capture import Capture
+from hopguard.telemetry._chain import Chain, Kind, Step
+from hopguard.telemetry._drawing import draw_text, printable
+
+__tracebackhide__ = True
+
+
+class CapturedChain:
+    """One request. Each assertion draws it on failing."""
+
+    def __init__(self, session: Session, capture: Capture) -> None:
+        self._session = session
+        self._capture = capture
+        self.handoffs: list[tuple[str, str]] = []
+        """The sender and receiver of each hop that was made, on any branch."""
+
+    @property
+    def guard(self) -> str:
+        return self._session.engine.policy.name
+
+    @property
+    def text(self) -> str:
+        return self._session.ledger.text
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        """The longest line of agents that held control. A refused receiver is not in it."""
+        longest = self._session.ledger.longest
+        return longest.names() if longest else ()
+
+    @property
+    def violations(self) -> list[Violation]:
+        return list(self._session.ledger.violations)
+
+    @property
+    def tools(self) -> list[str]:
+        """The tools that ran."""
+        return [step.name for step in self._steps("tool") if not step.refused]
+
+    @property
+    def blocked(self) -> list[str]:
+        """The tools that the guard kept from running."""
+        return [str(v.tool) for v in self._blocks()]
+
+    def draw(self) -> str:
+        return "\n".join(map(draw_text, self._chains(self._capture.chains())))
+
+    def assert_path(self, *agents: str) -> None:
+        if self.path != agents:
+            self._fail(f"Expected the path {_arrows(agents)}, but it was {_arrows(self.path)}.")
+
+    def assert_no_violations(self) -> None:
+        if self.violations:
+            self._fail(f"Expected no violations, but found {_listed(self.violations)}.")
+
+    def assert_violation(
+        self,
+        rule: str | type[Violation],
+        *,
+        sender: str | None = None,
+        receiver: str | None = None,
+        constraint: str | None = None,
+    ) -> Violation:
+        """Return the first violation of `rule`, a name or an error class, that fits the rest."""
+        for found in self.violations:
+            if (
+                (found.rule == rule if isinstance(rule, str) else isinstance(found, rule))
+                and sender in (None, found.sender)
+                and receiver in (None, found.receiver)
+                and constraint in (None, *found.constraint_ids)
+            ):
+                return found
+        name = rule if isinstance(rule, str) else rule.__name__
+        wanted = _describe(name, sender, receiver, [constraint] if constraint else [])
+        self._fail(f"Expected {wanted}, but found {_listed(self.violations)}.")
+
+    def assert_blocked(self, tool: str, *, by: str | None = None) -> Violation:
+        """Return the violation that kept `tool` from running; `by` is a constraint's ID."""
+        for found in self._blocks():
+            if found.tool == tool and by in (None, *found.constraint_ids):
+                return found
+        if tool in self.blocked:
+            instead = f"found {_listed(v for v in self._blocks() if v.tool == tool)}"
+        else:
+            instead = "it ran" if tool in self.tools else "it was never called"
+        self._fail(f"Expected {tool} to be blocked{f' by {by}' if by else ''}, but {instead}.")
+
+    def assert_ran(self, tool: str) -> None:
+        if tool not in self.tools:
+            instead = "blocked" if tool in self.blocked else "never called"
+            self._fail(f"Expected {tool} to run, but it was {instead}.")
+
+    def assert_restored(self, agent: str) -> None:
+        """The user's words were missing from what `agent` was told, and the guard put them back."""
+        states = [step.verbatim for step in self._steps("agent") if step.name == agent]
+        if "restored" not in states:
+            instead = f"it was {states[-1]}" if states else "that agent never ran"
+            self._fail(f"Expected the request to be restored for {agent}, but {instead}.")
+
+    def __repr__(self) -> str:
+        return f"<chain {self.guard}: {_arrows(self.path)}>"
+
+    def _blocks(self) -> list[Violation]:
+        return [v for v in self.violations if isinstance(v, ToolBlocked) and v.mode == "enforce"]
+
+    def _chains(self, chains: list[Chain]) -> list[Chain]:
+        workflow, trace_id = self._session.recorder.workflow, self._session.ledger.trace_id
+        # Until the request ends, its steps have no workflow span above them.
+        ended = workflow is not None and self._session.ended
+        span_id = f"{workflow.span.get_span_context().span_id:016x}" if workflow and ended else ""
+        return [
+            c for c in chains if (c.trace_id, c.span_id, c.guard) == (trace_id, span_id, self.guard)
+        ]
+
+    def _steps(self, kind: Kind) -> list[Step]:
+        return [step for c in self._chains(self._capture.chains()) for step in c.steps(kind)]
+
+    def _fail(self, message: str) -> NoReturn:
+        raise AssertionError(f"{printable(message)}\n\n{self.draw()}")
+
+
+class Chains:
+    """The requests made so far, in the order in which they started. Captures inside a `with`."""
+
+    def __init__(self) -> None:
+        self._watcher = _Watcher()
+
+    def __enter__(self) -> Chains:
+        PROBES.insert(0, self._watcher)  # the first provider wins
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        PROBES.remove(self._watcher)
+
+    def __len__(self) -> int:
+        return len(self._watcher.seen)
+
+    def __iter__(self) -> Iterator[CapturedChain]:
+        return iter(list(self._watcher.seen.values()))
+
+    def __getitem__(self, index: int) -> CapturedChain:
+        self._assert_any()
+        return list(self)[index]
+
+    @property
+    def last(self) -> CapturedChain:
+        return self[-1]
+
+    def assert_no_violations(self) -> None:
+        """There was a request, and none broke a rule."""
+        self._assert_any()
+        for chain in self:
+            chain.assert_no_violations()
+
+    def draw(self) -> str:
+        return "\n\n".join(map(draw_text, self._watcher.capture.chains()))
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def _assert_any(self) -> None:
+        if not self._watcher.seen:
+            raise AssertionError(
+                "No guarded request was made. Is the app under guard.request, guard.run or "
+                "hopguard.instrument, in this process?"
+            )
+
+
+class _Watcher(Probe):
+    def __init__(self) -> None:
+        self.capture = Capture()
+        self.tracer_provider = self.capture.provider
+        self.seen: dict[Session, CapturedChain] = {}
+
+    def opened(self, session: Session) -> None:
+        self.seen.setdefault(session, CapturedChain(session, self.capture))
+
+    def hop(self, session: Session, hop: Hop) -> None:
+        self.opened(session)
+        self.seen[session].handoffs.append((hop.sender.agent, hop.step.agent))
+
+    def violation(self, session: Session, fault: Violation) -> None:
+        self.opened(session)  # a call outside any request opens none
+
+
+def _arrows(agents: Iterable[str]) -> str:
+    return " > ".join(map(str, agents)) or "empty"
+
+
+def _describe(rule: str, sender: str | None, receiver: str | None, ids: Iterable[str]) -> str:
+    parts = {"": rule, "of ": ", ".join(ids), "from ": sender, "to ": receiver}
+    return " ".join(word + value for word, value in parts.items() if value)
+
+
+def _listed(violations: Iterable[Violation]) -> str:
+    found = [_describe(v.rule, v.sender, v.receiver, v.constraint_ids) for v in violations]
+    return "; ".join(found) or "none"

@@ -1,0 +1,11 @@
+from __future__ import annotations
+
+from hopguard._probes import Probe
+
+
+class Fault(Probe):
+    """A probe that disturbs a chain, and knows whether it got the chance to."""
+
+    def __init__(self, name: str, why_missed: str) -> None:
+        self.injected = False
+        self.missed = f"The fault {name} was never injected: {why_missed}."
