@@ -1,0 +1,110 @@
+"""One-line set-up for an app that has no OpenTelemetry of its own."""
+
+import logging
+import threading
+import uuid
+import weakref
+from typing import Literal
+
+from opentelemetry import metrics as metrics_api
+from opentelemetry import trace as trace_api
+
+# Metrics have no public counterpart of ProxyTracerProvider, the sign that no provider is set.
+from opentelemetry.metrics._internal import _ProxyMeterProvider
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.resources import (
+    SERVICE_INSTANCE_ID,
+    SERVICE_NAME,
+    OTELResourceDetector,
+    Resource,
+)
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+from hopguard.core.errors import ConfigurationError
+from hopguard.telemetry import _targets
+from hopguard.telemetry._processor import AgentSpanProcessor
+from hopguard.telemetry._services import ServicePerAgentExporter
+
+logger = logging.getLogger("hopguard")
+
+_lock = threading.Lock()
+_prepared: "weakref.WeakSet[trace_api.TracerProvider]" = weakref.WeakSet()
+
+
+def setup(
+    service_name: str,
+    *,
+    traces: Literal["otlp", "zipkin", "console", "none"] = "otlp",
+    metrics: Literal["otlp", "prometheus", "console", "none"] = "otlp",
+    service_per_agent: bool = False,
+) -> None:
+    """Exports this process's traces and metrics in the background, and flushes them at exit.
+
+    The standard `OTEL_*` variables apply, and win over the arguments. A global provider that the
+    app has already set is kept, with its exporters. A second call changes nothing.
+
+    Args:
+        service_name: The name to look for in Jaeger.
+        traces: Where spans go.
+        metrics: Where metrics go. "prometheus" serves them on port 9464, for one process only.
+        service_per_agent: Show each agent as a service, `{service_name}.{agent}`.
+    """
+    if not isinstance(service_name, str) or not service_name.strip():
+        raise ConfigurationError(f"service_name must be a name, not {service_name!r}.")
+    span_targets = _chosen("traces", traces, _targets.TRACES)
+    metric_targets = _chosen("metrics", metrics, _targets.METRICS)
+    if _targets.setting("OTEL_SDK_DISABLED").lower() == "true":
+        return
+
+    with _lock:
+        tracing = trace_api.get_tracer_provider()
+        needs_tracing = isinstance(tracing, trace_api.ProxyTracerProvider)
+        needs_metrics = isinstance(metrics_api.get_meter_provider(), _ProxyMeterProvider)
+        # An alert's link finds the trace only if metrics and spans name the same service.
+        own = tracing.resource if isinstance(tracing, TracerProvider) else None
+        resource = _one_process(own or _resource(service_name))
+        service = str(resource.attributes.get(SERVICE_NAME, service_name))
+
+        # A global provider can be set only once, so whatever can fail comes first.
+        exporters = [_targets.span_exporter(name) for name in span_targets if needs_tracing]
+        readers = [_targets.metric_reader(n, service) for n in metric_targets if needs_metrics]
+
+        if needs_tracing:
+            tracing = TracerProvider(resource=resource)
+            for exporter in exporters:
+                view = ServicePerAgentExporter(exporter) if service_per_agent else exporter
+                tracing.add_span_processor(BatchSpanProcessor(view))
+            trace_api.set_tracer_provider(tracing)
+        elif service_per_agent and tracing not in _prepared:
+            logger.warning(
+                "service_per_agent has no effect on the app's own tracer provider. "
+                "Wrap its exporter in hopguard.telemetry.ServicePerAgentExporter."
+            )
+
+        if isinstance(tracing, TracerProvider) and tracing not in _prepared:
+            tracing.add_span_processor(AgentSpanProcessor())
+            _prepared.add(tracing)
+        if needs_metrics:
+            metrics_api.set_meter_provider(MeterProvider(readers, resource))
+
+
+def _chosen(signal: str, argument: str, known: tuple[str, ...]) -> list[str]:
+    variable = f"OTEL_{signal.upper()}_EXPORTER"
+    listed = [name.strip() for name in _targets.setting(variable).lower().split(",")]
+    from_variable = list(dict.fromkeys(filter(None, listed)))
+    for source, given in ((signal, [argument]), (variable, from_variable)):
+        for name in given:
+            if name not in known:
+                raise ConfigurationError(f"{source} is {name!r}; use one of {', '.join(known)}.")
+    return [name for name in from_variable or [argument] if name != "none"]
+
+
+def _resource(service_name: str) -> Resource:
+    named = Resource.create({SERVICE_NAME: service_name})
+    return named.merge(OTELResourceDetector().detect())
+
+
+def _one_process(resource: Resource) -> Resource:
+    """Older SDKs give no instance ID, and without one workers overwrite each other's metrics."""
+    return Resource({SERVICE_INSTANCE_ID: str(uuid.uuid4())}).merge(resource)
