@@ -48,9 +48,9 @@ def test_a_step_whose_parent_went_elsewhere_joins_its_agent():
 
 
 def test_a_span_that_a_framework_lent_is_ours():
-    theirs = {"gen_ai.agent.name": "a"}
-    assert read_step("framework", "invoke_agent a", theirs, False) is None
-    assert read_step("framework", "invoke_agent a", theirs | {"hopguard.hop": 2}, False).hop == 2
+    theirs = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": "a"}
+    assert read_step("framework", theirs, False) is None
+    assert read_step("framework", theirs | {"hopguard.hop": 2}, False).hop == 2
 
 
 def test_parents_in_a_ring_end():

@@ -147,7 +147,7 @@ def test_a_request_that_never_ended_is_drawn_at_shutdown(out):
     with guard.request("go"):
         guard.agent(lambda: None, name="a")()
         provider.shutdown()
-        assert lines(out) == ["g: no request  incomplete", "└── a"]
+        assert lines(out) == ["g: a  incomplete", "└── a"]
 
 
 def test_names_are_text(out, monkeypatch):

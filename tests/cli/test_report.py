@@ -89,6 +89,12 @@ def test_the_advice_says_what_it_cannot_know(traces, command, requests, options,
     assert [text for text in said if text not in out] == []
 
 
+def test_a_long_chain_is_drawn_by_its_ends_and_its_violation(traces, command):
+    out = command("report", traces("b a " * 30 + "done", mode="observe", max_hops=20)).out
+    assert all(text in out for text in ("hop 1\n", "hop 21  OBSERVED", "hop 60", "29 more steps"))
+    assert "hop 30" not in out
+
+
 def test_jaeger_with_stringified_tags_agrees_with_otlp(traces, report):
     tags = json.loads(JAEGER.read_text())["data"][0]["spans"][0]["tags"]
     assert {tag["type"] for tag in tags if tag["key"].startswith("hopguard.")} == {"string"}
@@ -114,6 +120,7 @@ SAVED = {
     "jq .data[]": lambda text: "\n".join(map(json.dumps, json.loads(text)["data"])).encode(),
     "twice": lambda text: f"{text}\n\n{text}".encode(),
     "beside metrics": lambda text: f'{{"resourceMetrics": []}}\n{{}}\n{text}'.encode(),
+    "spans renamed": lambda text: text.replace('"operationName":"', '"operationName":"x').encode(),
     "typed tags": typed,
 }
 

@@ -104,7 +104,7 @@ def _jaeger_span(span: Mapping[str, Any]) -> Span:
         parent_id=_jaeger_id(parents[0], 16) if parents else "",
         start=start,
         end=start + int(span.get("duration", 0)) * 1000,
-        step=read_step(_scope_tag(tags), span["operationName"], tags, failed),
+        step=read_step(_scope_tag(tags), tags, failed),
     )
 
 
@@ -138,7 +138,7 @@ def _otlp_span(span: Mapping[str, Any], scope: str) -> Span:
         parent_id=_otlp_id(span.get("parentSpanId") or ""),
         start=int(span.get("startTimeUnixNano", 0)),
         end=int(span.get("endTimeUnixNano", 0)),
-        step=read_step(scope or _scope_tag(attributes), span.get("name", ""), attributes, failed),
+        step=read_step(scope or _scope_tag(attributes), attributes, failed),
     )
 
 

@@ -15,6 +15,7 @@ from hopguard.telemetry._drawing import counted, draw, show, shown
 
 MOST_ROWS = 15
 BAR_WIDTH = 40
+STEPS_AT_EACH_END = 12
 
 
 def print_report(
@@ -57,7 +58,7 @@ def _chains(chains: list[Chain], most: int) -> Iterator[RenderableType]:
         if number:
             yield Text()
         yield shown(f"{len(same):,} like this; latest trace {same[-1].trace_id}", "dim")
-        yield draw(same[-1])
+        yield draw(same[-1], ends=STEPS_AT_EACH_END)
     if 0 < most < len(groups):
         yield Text(f"... and {len(groups) - most:,} more: raise --chains.", "dim")
 

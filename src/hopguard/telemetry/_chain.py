@@ -88,7 +88,10 @@ class Chain:
 
     @property
     def path(self) -> str:
-        return self.request.path if self.request else ""
+        if self.request:
+            return self.request.path
+        furthest = max(self.steps("agent"), key=lambda step: step.hop or 0, default=None)
+        return furthest.path if furthest else ""
 
     @property
     def violations(self) -> list[Step]:
@@ -109,12 +112,12 @@ class Chain:
         return "stopped" if self.request.error in GUARD_ERRORS else "failed"
 
 
-def read_step(scope: str, name: str, attributes: Mapping[str, object], failed: bool) -> Step | None:
+def read_step(scope: str, attributes: Mapping[str, object], failed: bool) -> Step | None:
     """Returns None for anyone else's span: frameworks emit `invoke_agent` spans of their own.
 
     Raises ValueError for a count that is not a number.
     """
-    known = _KINDS.get(name.partition(" ")[0])
+    known = _KINDS.get(str(attributes.get(names.OPERATION)))  # a collector may rewrite its name
     # A span that a framework lent to its adapter has that framework's scope, and our attributes.
     if known is None or (scope != SCOPE and not any(k.startswith("hopguard.") for k in attributes)):
         return None

@@ -24,7 +24,7 @@ def read_span(span: ReadableSpan) -> Span:
         parent_id=f"{span.parent.span_id:016x}" if span.parent else "",
         start=span.start_time or 0,
         end=span.end_time or 0,
-        step=read_step(scope, span.name, span.attributes or {}, failed),
+        step=read_step(scope, span.attributes or {}, failed),
     )
 
 

@@ -55,13 +55,22 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def draw(chain: Chain) -> Tree:
+def draw(chain: Chain, *, ends: int | None = None) -> Tree:
+    """With `ends`, draws only that many steps at each end, and those that broke a rule."""
     parents = [Tree(_headline(chain), guide_style="dim")]
-    for (level, step), run in groupby(chain.outline):
+    for row, run in groupby(_rows(chain, ends)):
+        times = sum(1 for _ in run)
+        if row is None:
+            parents[0].add(Text(f"... {counted(times, 'more step')}", "dim"))
+            del parents[1:]
+            continue
+        level, step = row
         label = _words(_describe(step))
-        if (times := sum(1 for _ in run)) > 1:
+        if times > 1:
             label.append(f"  x{times}", "dim")
-        del parents[min(level, DEEPEST_LEVEL) + 1 :]
+        level = min(level, DEEPEST_LEVEL)
+        del parents[level + 1 :]
+        parents += parents[-1:] * (level + 1 - len(parents))  # its own parent was left out
         parents.append(parents[-1].add(label))
     return parents[0]
 
@@ -71,6 +80,13 @@ def draw_text(chain: Chain) -> str:
     out = io.StringIO()
     Console(file=out, width=100, color_system=None, force_jupyter=False).print(draw(chain))
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
+
+
+def _rows(chain: Chain, ends: int | None) -> Iterator[tuple[int, Step] | None]:
+    """Yields None for each step that is left out."""
+    middle = range(0) if ends is None else range(ends, len(chain.outline) - ends)
+    for number, (level, step) in enumerate(chain.outline):
+        yield None if number in middle and not step.violation else (level, step)
 
 
 def _words(parts: Iterator[Text]) -> Text:
