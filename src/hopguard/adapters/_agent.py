@@ -11,7 +11,8 @@ from opentelemetry.trace import Span
 
 from hopguard._acting import Acting
 from hopguard._gating import ToolUse
-from hopguard.core.records import Handoff
+from hopguard.core.gate import check_ungated
+from hopguard.core.records import Handoff, HandoffPackage
 from hopguard.core.schemas import from_schema
 
 if TYPE_CHECKING:
@@ -38,6 +39,10 @@ class AgentRun:
     @property
     def trace_context(self) -> Context | None:
         return self._acting.trace_context
+
+    @property
+    def package(self) -> HandoffPackage:
+        return self._acting.package
 
     def inside(self) -> AbstractContextManager[None]:
         """Make this the current agent for spans, decorated code and runs started in the block."""
@@ -105,6 +110,13 @@ class AgentRun:
         use = ToolUse(self._acting.session, self._turn, name, self.trace_context, span)
         await use.clear_async(_reader(arguments, schema))
         return ToolRun(self, use)
+
+    def cannot_gate(self, name: str) -> None:
+        """Report a tool that runs where no hook sees it, such as at the model's provider.
+
+        Raises ``ConfigurationError`` if a rule would have to stop it.
+        """
+        check_ungated(self._acting.session.ledger, self._turn, name)
 
     def end(self, error: BaseException | None = None) -> None:
         """End the agent and its calls. Does nothing a second time."""

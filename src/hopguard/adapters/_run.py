@@ -57,12 +57,16 @@ class Run:
         """
         return RUNNERS[kind_of(fn)](_RunCall(self, args, kwargs), fn)
 
-    def open(self, span: Span | None = None) -> None:
-        """Open by hand, where `call` doesn't fit. ``span`` is the framework's own, to write on."""
+    def open(self, span: Span | None = None, *, hold: bool = False) -> None:
+        """Open by hand, where `call` doesn't fit. ``span`` is the framework's own, to write on.
+
+        ``hold`` keeps a request that it joins open until `close`, as a stream needs.
+        """
         opening = self._opening
         opening.begin(focus=_Focus(self), span=span)
         self._open = True
         self._session = opening.session
+        self._held = hold and self._session.hold()
         if self._session.recorder.tracer is not None:
             opening.trace_context = otel.set_value(AGENT_KEY, self._name, opening.trace_context)
         if self._resume is not None:
@@ -76,7 +80,17 @@ class Run:
             tripped = self._session.ledger.tripped is not None
             for agent in self.agents[::-1]:
                 agent.end(None if tripped else error)
-            self._opening.finish(error, self._last)
+            try:
+                self._opening.finish(error, self._last)
+            finally:
+                if self._held:
+                    self._session.release(error)
+
+    def recall(self, earlier: Iterable[str]) -> None:
+        """Give the user's previous turns, where they can be read only once the run is open."""
+        ledger = self._session.ledger
+        if ledger.text == self._opening.text and self._opening.branch.within is None:
+            ledger.recall(earlier)
 
     @contextmanager
     def inside(self, agent: AgentRun | None = None, tool: ToolRun | None = None) -> Iterator[None]:
@@ -235,3 +249,9 @@ def current_runs() -> list[Run]:
     """Return the innermost open run of each guard here, for a hook that is given no handle."""
     focuses = (scope.focus for scope in SCOPES.get().values())
     return [focus.run for focus in focuses if isinstance(focus, _Focus) and focus.run._open]
+
+
+def current_tools() -> list[ToolRun]:
+    """Return each guard's tool call whose ``with`` block this code runs in."""
+    focuses = (scope.focus for scope in SCOPES.get().values())
+    return [tool for f in focuses if isinstance(f, _Focus) and f.exact and (tool := f.tool)]

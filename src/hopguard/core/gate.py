@@ -7,7 +7,7 @@ from typing import Any
 
 from hopguard.core.conditions import Undecidable, holds
 from hopguard.core.constraints import Rule, matches
-from hopguard.core.errors import ToolBlocked, Violation, quote
+from hopguard.core.errors import ConfigurationError, ToolBlocked, Violation, quote
 from hopguard.core.ledger import Ledger
 from hopguard.core.turns import Turn
 
@@ -94,6 +94,18 @@ def judge(
     # Observed rules come first, since an enforced fault is the last to be entered.
     verdict.faults.sort(key=lambda fault: fault.mode == "enforce")
     return verdict
+
+
+def check_ungated(ledger: Ledger, turn: Turn, tool: str) -> None:
+    """Refuse to look guarded where a rule names a tool whose calls can't be seen."""
+    verdict = Verdict(tool, turn)
+    _check_allowed(verdict, turn, ledger.policy.rules(turn.agent).tools, turn.own.tools)
+    named = any(rule.constraint.mode == "enforce" for rule in ledger.block.naming(tool))
+    if (named or verdict.faults) and ledger.policy.mode == "enforce":
+        raise ConfigurationError(
+            f"A rule restricts the tool {tool!r} of {turn.agent!r}, but that tool runs at the "
+            "model's provider, where no guard can stop it. Take it off the agent."
+        )
 
 
 def _check_allowed(verdict: Verdict, turn: Turn, *lists: tuple[str, ...] | None) -> None:

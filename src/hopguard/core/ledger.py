@@ -27,8 +27,8 @@ class Ledger:
     def __init__(self, policy: Policy, text: str, earlier: Iterable[str] = ()) -> None:
         self.policy = policy
         self.text = text
-        self.earlier = check_words(text, earlier)
-        self.words = [turn for turn in (*self.earlier, text) if turn.strip()]
+        self.earlier: tuple[str, ...] = ()
+        self.recall(earlier)
         self.block = policy.block
         self.max_hops = policy.max_hops
         self.max_total_hops = policy.max_total_hops
@@ -46,6 +46,12 @@ class Ledger:
         self.lock = threading.RLock()
         self._edges: dict[tuple[str, str], int] = {}
         self._observed: set[str] = set()
+
+    def recall(self, earlier: Iterable[str]) -> None:
+        """Take the user's previous turns, unless some are already known."""
+        if not self.earlier:
+            self.earlier = check_words(self.text, earlier)
+            self.words = [turn for turn in (*self.earlier, self.text) if turn.strip()]
 
     def tighten(self, rules: Iterable[Rule]) -> None:
         with self.lock:

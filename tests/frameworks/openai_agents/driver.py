@@ -1,0 +1,159 @@
+import asyncio
+import json
+import uuid
+from dataclasses import dataclass, field
+
+import agents
+from agents import Agent, Runner, SQLiteSession, function_tool, handoff
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+
+import hopguard
+from tests.frameworks.conformance import Driver
+from tests.frameworks.conformance.world import Call, Pass, Say
+
+agents.set_tracing_disabled(True)
+
+
+def flatten(call):
+    yield "system", call.system_instructions or ""
+    for item in call.input:
+        if "role" in item:
+            content = item["content"]
+            yield item["role"], content if isinstance(content, str) else content[0]["text"]
+        elif item["type"].endswith("_output"):
+            yield "tool", str(item["output"])
+        else:
+            yield "assistant", f"{item.get('name')}({item.get('arguments')})"
+
+
+def items(action):
+    def call(name, arguments):
+        return function_call(name, json.dumps(arguments), call_id=uuid.uuid4().hex)
+
+    if isinstance(action, Say):
+        return [assistant_message(action.text, item_id=uuid.uuid4().hex)]
+    if isinstance(action, Call):
+        return [call(action.tool, action.args)]
+    if isinstance(action, Pass):
+        return [*items(Say(action.task)), call(f"transfer_to_{action.receiver}", {})]
+    return [call(action.receiver, {"input": action.task})]
+
+
+def model(world, name):
+    def respond(call):
+        scripted.enqueue(ModelStep.respond(respond))
+        return [item for action in world.respond(name, flatten(call)) for item in items(action)]
+
+    scripted = ScriptedModel([ModelStep.respond(respond)] * 60)
+    return scripted
+
+
+class Hooks(agents.RunHooks):
+    def __init__(self, world):
+        self.world = world
+
+    async def on_llm_start(self, *_):
+        self.world.hooked.append("model")
+
+    async def on_tool_start(self, *_):
+        self.world.hooked.append("tool")
+
+
+def forget(data):
+    return data.clone(input_history=(), pre_handoff_items=())
+
+
+@dataclass
+class App:
+    world: object
+    steps: list
+    runner: type = Runner
+    options: dict = field(default_factory=dict)
+    sessions: dict | None = None
+
+
+class OpenAIDriver(Driver):
+    styles = ("sync", "async", "stream")
+    gaps = {  # noqa: RUF012
+        "test_a_fixed_pipeline_of_five_is_untouched": (
+            "The SDK has no fixed steps. A pipeline is the app's own code calling Runner five "
+            "times, and in one request each of those calls is a transfer."
+        )
+    }
+
+    def build(self, world, confirm=()):
+        tools = {
+            name: function_tool(fn, needs_approval=name in confirm, strict_mode=False)
+            for name, fn in world.tools.items()
+        }
+        built = {name: Agent(name, model=model(world, name)) for name in world.agents}
+        for name, spec in world.agents.items():
+            built[name].tools = [tools[tool] for tool in spec.tools]
+            built[name].tools += [built[n].as_tool(n, f"Ask {n}.") for n in spec.delegates_to]
+            built[name].handoffs = [
+                handoff(built[n], input_filter=forget) if world.agents[n].forgetful else built[n]
+                for n in spec.passes_to
+            ]
+        return list(built.values())
+
+    def team(self, world, *, hooks=False, stored=False, confirm=()):
+        options = {"hooks": Hooks(world)} if hooks else {}
+        return App(world, self.build(world, confirm)[:1], Runner, options, {} if stored else None)
+
+    def pipeline(self, world):
+        return App(world, self.build(world))
+
+    def instrument(self, app, guard):
+        app.runner = hopguard.instrument(app.runner, guard)
+        return app
+
+    def run(self, app, text, style, conversation=None):
+        options = dict(app.options)
+        if app.sessions is not None:
+            options["session"] = app.sessions.setdefault(conversation, SQLiteSession(conversation))
+
+        def once(agent, given):
+            if style == "sync":
+                return app.runner.run_sync(agent, given, **options)
+            return asyncio.run(self.arun(app.runner, agent, given, style, options))
+
+        if len(app.steps) > 1 and style != "sync":
+            return asyncio.run(self.arun_steps(app, text, style))
+        for agent in app.steps:
+            result = once(agent, text)
+            while result.interruptions:
+                app.world.hooked.append("paused")
+                state = result.to_state()
+                for item in result.interruptions:
+                    state.approve(item)
+                result = once(agent, state)
+            text = result.final_output
+        return text
+
+    async def arun(self, runner, agent, given, style, options):
+        if style == "async":
+            return await runner.run(agent, given, **options)
+        result = runner.run_streamed(agent, given, **options)
+        async for _ in result.stream_events():
+            pass
+        return result
+
+    async def arun_steps(self, app, text, style):
+        for agent in app.steps:
+            text = (await self.arun(app.runner, agent, text, style, {})).final_output
+        return text
+
+    def run_many(self, app, texts, style):
+        async def everyone():
+            return await asyncio.gather(*(self.arun_steps(app, text, style) for text in texts))
+
+        return super().run_many(app, texts, style) if style == "sync" else asyncio.run(everyone())
+
+    def run_copies(self, app, text, style):
+        subclass = type("AppRunner", (app.runner,), {})
+        self.run(App(app.world, [app.steps[0].clone()], app.runner), text, style)
+        self.run(App(app.world, app.steps, subclass), text, style)
+        return 2
+
+
+driver = OpenAIDriver()
