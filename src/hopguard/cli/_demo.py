@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -60,14 +60,18 @@ def _play(scene: Scene, out: Console) -> None:
     except Violation as error:
         ending = "raised", Text.assemble((f"{type(error).__name__}: ", "red"), str(error))
 
-    rows = Table.grid(padding=(0, 2))
-    rows.add_column(style="dim", no_wrap=True, justify="right", width=8)
+    rows = Table.grid()
+    rows.add_column(style="dim", no_wrap=True)
     rows.add_column(overflow="fold")
-    rows.add_row("user", f'"{scene.request}"')
-    rows.add_row("script", scene.story)
+
+    def add(label: str, content: RenderableType) -> None:
+        rows.add_row(f"{label:>8}  ", content)
+
+    add("user", f'"{scene.request}"')
+    add("script", scene.story)
     for chain in capture.chains():
-        rows.add_row("chain", draw(chain))
-    rows.add_row(*ending)
+        add("chain", draw(chain))
+    add(*ending)
     show(out, rows)
 
 

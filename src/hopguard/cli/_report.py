@@ -103,11 +103,11 @@ def _read(
 @contextmanager
 def _progress(total: int) -> Iterator[Callable[[int, float], None]]:
     """A bar on standard error if that is a terminal; it goes when the reading is done."""
-    terminal = console(stderr=True)
+    if not sys.stderr.isatty():
+        yield lambda done, part: None
+        return
     columns = TextColumn("Reading traces"), BarColumn(), TimeElapsedColumn()
-    with Progress(
-        *columns, console=terminal, transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
+    with Progress(*columns, console=console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=None)
         yield lambda done, part: bar.update(task, completed=done + part, total=total)
 

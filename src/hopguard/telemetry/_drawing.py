@@ -120,7 +120,7 @@ def _describe(step: Step) -> Iterator[Text]:
         if step.hop is not None:
             yield Text(f"hop {step.hop}{', fixed step' if step.fixed else ''}", "dim")
     else:
-        yield Text.assemble("calls ", shown(step.name, "magenta"))
+        yield Text.assemble("calls ", shown(step.name, "bold"))
         if step.approval:
             style = "green" if step.approval == "approved" else "yellow"
             yield shown(_APPROVALS.get(step.approval, step.approval), style)

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 __all__ = ["CapturedChain", "Chains", "Faults"]
 
 _HOMES = {"CapturedChain": "_chains", "Chains": "_chains", "Faults": "_faults"}
-_CHAINS: pytest.StashKey[Chains] = pytest.StashKey()
-_FAULTS: pytest.StashKey[Faults] = pytest.StashKey()
+# Not pytest's stash, which is missing before version 7: loading must never break a test run.
+_CHAINS: dict[pytest.Item, Chains] = {}
+_FAULTS: dict[pytest.Item, Faults] = {}
 
 
 def __getattr__(name: str) -> Any:
@@ -34,9 +35,9 @@ def chains(request: pytest.FixtureRequest) -> Iterator[Chains]:
     from hopguard.testing._chains import Chains
 
     with Chains() as captured:
-        request.node.stash[_CHAINS] = captured
+        _CHAINS[request.node] = captured
         yield captured
-    del request.node.stash[_CHAINS]
+    del _CHAINS[request.node]
 
 
 @pytest.fixture
@@ -45,9 +46,9 @@ def faults(request: pytest.FixtureRequest) -> Iterator[Faults]:
     from hopguard.testing._faults import Faults
 
     with Faults() as injected:
-        request.node.stash[_FAULTS] = injected
+        _FAULTS[request.node] = injected
         yield injected
-    del request.node.stash[_FAULTS]
+    del _FAULTS[request.node]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -76,15 +77,15 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_call(item: pytest.Item) -> None:
     """Runs after a test that has passed, and fails it if one of its faults never happened."""
     __tracebackhide__ = True
-    if _FAULTS in item.stash:
-        item.stash[_FAULTS].assert_injected()
+    if item in _FAULTS:
+        _FAULTS[item].assert_injected()
 
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     """Shows a failed test's chains, unless the failure is an assertion that has drawn them."""
     report = (yield).get_result()
-    if report.failed and report.when == "call" and _CHAINS in item.stash:
-        drawing = item.stash[_CHAINS].draw()
+    if report.failed and report.when == "call" and item in _CHAINS:
+        drawing = _CHAINS[item].draw()
         if drawing and drawing.splitlines()[0] not in report.longreprtext:
             report.sections.append(("hopguard chains", drawing))
