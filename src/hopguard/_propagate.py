@@ -8,7 +8,7 @@ from typing import Any
 
 from opentelemetry import context as otel
 
-from hopguard._context import SCOPES, Scopes, enter, leave
+from hopguard._context import SCOPES, Scopes, enter, leave, owner
 
 
 @functools.cache
@@ -21,9 +21,8 @@ def patch_thread_pools() -> None:
     @functools.wraps(original)
     def submit(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # Only our own state and the trace go along: the app's other variables stay its business.
-        # With no owner, whichever thread runs the work starts a branch of its own.
         scopes = {
-            engine: scope.moved_to(None)
+            engine: scope
             for engine, scope in SCOPES.get().items()
             if engine.propagate and not scope.session.ended
         }
@@ -37,7 +36,8 @@ def patch_thread_pools() -> None:
 def _run_inside(
     scopes: Scopes, trace: otel.Context, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    entered = enter(scopes, trace)
+    me = owner()
+    entered = enter({engine: scope.fork(me) for engine, scope in scopes.items()}, trace)
     try:
         return fn(*args, **kwargs)
     finally:

@@ -217,9 +217,10 @@ class Recorder:
                 names.UNKNOWN if unknown else self._label(fault.receiver),
             )
             self._measure(self._metrics.violation, *edge, fault.rule, fault.mode)
+        traced = f", trace {fault.trace_id}" if fault.trace_id else ""
         logger.warning(
-            "%s in guard %r (%s, trace %s): %s",
-            *(fault.rule, self._guard, fault.mode, fault.trace_id, fault.summary),
+            "%s in guard %r (%s%s): %s",
+            *(fault.rule, self._guard, fault.mode, traced, fault.summary),
         )
 
     def _borrows(self) -> bool:

@@ -1,0 +1,16 @@
+from importlib.util import find_spec
+
+import pytest
+
+from tests.watching import Telemetry
+
+if find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+@pytest.fixture
+def telemetry():
+    return Telemetry()
