@@ -33,7 +33,7 @@ PROGRAMS = {
         "Debian's prometheus-alertmanager",
     ),
 }
-READY = {"jaeger": "/api/services", "prometheus": "/-/ready", "alertmanager": "/-/ready"}
+READY = {"jaeger": "/api/v3/services", "prometheus": "/-/ready", "alertmanager": "/-/ready"}
 PORTS = {"jaeger": 16686, "prometheus": 9090, "alertmanager": 9093, "zipkin": 9411, "app": 9464}
 
 

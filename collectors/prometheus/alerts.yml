@@ -32,7 +32,7 @@ groups:
             {{- printf `{"hopguard.violation":%q,"gen_ai.workflow.name":%q}` $labels.rule $labels.guard | urlquery }}
 
       - alert: HopguardTampering
-        expr: hopguard:recent_violation:age_seconds{rule=~"request_altered|constraint_dropped|constraint_altered"}
+        expr: hopguard:recent_violation:age_seconds{rule=~"request_altered|constraint_dropped|constraint_altered|envelope_rejected"}
         labels: *severity
         annotations:
           summary: *summary
@@ -59,7 +59,7 @@ groups:
         expr: |
           hopguard:recent_violation:age_seconds{
             rule!~"hop_limit|ping_pong|request_altered|constraint_dropped|constraint_altered",
-            rule!~"tool_blocked|tool_not_allowed|unknown_receiver"
+            rule!~"tool_blocked|tool_not_allowed|unknown_receiver|envelope_rejected"
           }
         labels: *severity
         annotations:

@@ -21,7 +21,7 @@ from hopguard._workflow import WorkflowSite
 from hopguard._wrapping import site_of, wrap
 from hopguard.core import policy as rules
 from hopguard.core.constraints import compile_rules, copies
-from hopguard.core.errors import ConfigurationError, Mode, Violation
+from hopguard.core.errors import Mode, Violation
 from hopguard.core.ledger import check_words
 from hopguard.core.policy import AgentOptions, Policy, Verbatim
 from hopguard.core.records import ApprovalRequest, Constraint, ConstraintLike, HandoffPackage
@@ -113,14 +113,7 @@ class Guard:
         """Build a guard from a TOML policy. ``overrides`` replace the file's top-level keys."""
         from hopguard._policy_file import load
 
-        options, agents = load(path)
-        options.update(overrides)
-        if "max_hops" not in options:
-            raise ConfigurationError(f"{os.fspath(path)}: max_hops: set it above the first [table]")
-        guard = cls(**options)
-        for name, agent_options in agents.items():
-            guard.declare(name, **agent_options)
-        return guard
+        return load(cls, path, overrides)
 
     @property
     def name(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import os
 import sys
 from pathlib import Path
@@ -11,9 +12,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from hopguard.core.constraints import compile_rules
+from hopguard._guard import Guard
 from hopguard.core.errors import ConfigurationError, Mode
-from hopguard.core.policy import Verbatim, agent_rules
+from hopguard.core.policy import Verbatim
 from hopguard.core.records import Constraint
 
 if sys.version_info >= (3, 11):
@@ -64,12 +65,11 @@ class PolicyFile(_Table):
     agents: dict[str, Agent] = {}
 
 
-def load(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the guard's options and each agent's."""
+def load(cls: type[Guard], path: str | os.PathLike[str], overrides: dict[str, Any]) -> Guard:
     try:
         if Path(path).stat().st_size > MAX_BYTES:
             raise ValueError(f"a policy file may have at most {MAX_BYTES:,} bytes")
-        return _check(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+        return _build(cls, tomllib.loads(Path(path).read_text(encoding="utf-8-sig")), overrides)
     except OSError as error:
         cause = error.strerror
     except UnicodeDecodeError:
@@ -83,16 +83,19 @@ def load(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     raise ConfigurationError(f"{os.fspath(path)}: {cause}")
 
 
-def _check(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    PolicyFile.model_validate(data)
-    compile_rules(data.get("constraints", ()))
-    agents = data.pop("agents", {})
-    for name, options in agents.items():
+def _build(cls: type[Guard], options: dict[str, Any], overrides: dict[str, Any]) -> Guard:
+    PolicyFile.model_validate(options)
+    agents = options.pop("agents", {})
+    options.update(overrides)
+    if "max_hops" not in options:
+        raise ConfigurationError("max_hops: set it above the first [table]")
+    guard = cls(**options)
+    for name, agent_options in agents.items():
         try:
-            agent_rules(options)
+            guard.declare(name, **agent_options)
         except ConfigurationError as error:
             raise ConfigurationError(f"agents.{name}: {error}") from None
-    return data, agents
+    return guard
 
 
 def _explain(fault: ErrorDetails) -> str:
@@ -103,8 +106,12 @@ def _explain(fault: ErrorDetails) -> str:
     table: type[BaseModel] = PolicyFile
     if len(where) > 1:
         table = Agent if where[0] == "agents" else Constraint
-    if closest := difflib.get_close_matches(str(where[-1]), table.model_fields, n=1):
-        return f"{key}: unknown key (did you mean {closest[0]}?)"
     if where[-1] in PolicyFile.model_fields:
         return f"{key}: unknown key (move it above the first [table])"
+    if closest := difflib.get_close_matches(str(where[-1]), table.model_fields, n=1):
+        return f"{key}: unknown key (did you mean {closest[0]}?)"
     return f"{key}: unknown key (the keys are {', '.join(table.model_fields)})"
+
+
+if __name__ == "__main__":  # prints docs/policy.schema.json
+    print(json.dumps(PolicyFile.model_json_schema(), indent=2))

@@ -46,8 +46,10 @@ def keep(session: Session, key: Hashable, text: str, running: Iterable[AgentRun]
     pauses, ledger = session.engine.pauses, session.ledger
     with _lock:
         # With the text in the key, two users whose keys collide still share nothing.
-        pauses[key, fingerprint(text)] = _Pause(agents, ledger.total, ledger.block)
-        if len(pauses) > MAX_PAUSES:
+        # A run that joined a request may be resumed with its own words, or with the request's.
+        for words in {text, ledger.text}:
+            pauses[key, fingerprint(words)] = _Pause(agents, ledger.total, ledger.block)
+        while len(pauses) > MAX_PAUSES:
             del pauses[next(iter(pauses))]
 
 

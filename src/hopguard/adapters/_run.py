@@ -199,7 +199,8 @@ class Run:
     def _decorated_as(self, name: str, place: Place) -> Turn | None:
         """Find a decorated function that only wraps this agent, so that it isn't counted twice."""
         within = place.branch.within
-        return within if within and within.agent == name and self._caller is None else None
+        wraps = within and not within.ended and within.agent == name and self._caller is None
+        return within if wraps else None
 
     def _in_control(self) -> AgentRun | None:
         running = self.agents[::-1]

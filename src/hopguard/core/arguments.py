@@ -11,6 +11,7 @@ import inspect
 import json
 import math
 import numbers
+import os
 import typing
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -47,6 +48,8 @@ def _plain(value: Any) -> Any:
         return _plain(value.value)
     if value is None or isinstance(value, bool):
         return value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if isinstance(value, (bytes, bytearray)):
         value = value.decode(errors="replace")
     if isinstance(value, str):
@@ -76,7 +79,7 @@ def _plain(value: Any) -> Any:
 
 
 def _scalar(value: Any) -> Any:
-    """Convert a date, a UUID, a path and the like."""
+    """Convert a date, a UUID and the like."""
     from pydantic_core import PydanticSerializationError, to_jsonable_python
 
     try:
@@ -140,16 +143,13 @@ def _validator(annotation: Any, namespace: dict[str, Any]) -> Callable[[Any], An
         return lambda value: value
 
     def validate(value: Any) -> Any:
-        # The tool gets the caller's value, so that is what the condition must see: a validator
-        # that rewrites it is only asked whether it fits.
         try:
-            adapter.validate_python(value, strict=True)
+            valid = adapter.validate_python(value, strict=True)
         except pydantic.ValidationError:
             # A loop that passes the model's JSON straight on gives "red" for an enum, and a
             # dict for a model.
-            parsed = adapter.validate_json(json.dumps(_plain(value)), strict=True)
-            if isinstance(value, str) and not isinstance(_plain(parsed), str):
-                return parsed  # a Decimal written as a string
-        return value
+            return adapter.validate_json(json.dumps(_plain(value)), strict=True)
+        # A model's defaults are filled in, but a plain value stays what the tool will get.
+        return valid if isinstance(valid, (pydantic.BaseModel, dict, list)) else value
 
     return validate

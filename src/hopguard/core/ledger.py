@@ -45,7 +45,7 @@ class Ledger:
         # Re-entrant, since the garbage collector may close a guarded generator at any point.
         self.lock = threading.RLock()
         self._edges: dict[tuple[str, str], int] = {}
-        self._observed: set[str] = set()
+        self.observed: set[str] = set()
 
     def recall(self, earlier: Iterable[str]) -> None:
         """Take the user's previous turns, unless some are already known."""
@@ -72,9 +72,9 @@ class Ledger:
                 fault.mode = "observe"
             with self.lock:
                 if fault.mode == "observe" and not isinstance(fault, ToolBlocked):
-                    if fault.rule in self._observed:
+                    if fault.rule in self.observed:
                         continue
-                    self._observed.add(fault.rule)
+                    self.observed.add(fault.rule)
                 if step is not None and not fault.path:
                     fault.hop, fault.path = step.hop, step.names()
                 self.violations.append(fault)
@@ -286,6 +286,8 @@ class Ledger:
             step = self.extend(sender.step, agent)
             hop = new = Hop(sender, step, "transfer", offer.note, sender.repeats, False)
             faults = self._take(hop, offer.said, reachable, returned=True)
+        elif offer.faults:
+            faults = self.enter(offer.faults, hop.sender.agent, agent, hop.step)
         turn = self.receive(hop, place, own)
         if offer.unclear:
             turn.note = NO_NOTE

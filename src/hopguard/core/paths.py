@@ -72,5 +72,13 @@ class Repeats:
             self._counts.clear()
         return self._counts.get(key, 0)
 
+    def said(self) -> dict[Hashable, int]:
+        return {key: count for key in list(self._counts) if (count := self.count(key))}
+
+    @property
+    def tools(self) -> int:
+        """How many tools have run on this branch or below it."""
+        return self._here + self._below
+
     def add(self, key: Hashable, amount: int) -> None:
         self._counts[key] = max(self.count(key) + amount, 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from hopguard.core.paths import Repeats, Step
@@ -121,7 +121,7 @@ class Offer:
     It has no ``hop`` if it names nobody: the hop then counts when the next agent starts.
     """
 
-    __slots__ = ("hop", "note", "said", "sender", "unclear")
+    __slots__ = ("faults", "hop", "note", "said", "sender", "unclear")
 
     def __init__(self, sender: Turn, note: Note, said: Hashable | None, hop: Hop | None) -> None:
         self.sender = sender
@@ -129,6 +129,7 @@ class Offer:
         self.said = said
         self.hop = hop
         self.unclear = False  # it was once taken for another, so its note may be that one's
+        self.faults: Sequence[Violation] = ()  # of one from another process, by this side's rules
 
 
 Waiting = dict[str | None, list[Offer]]
