@@ -36,7 +36,7 @@ groups:
         labels: *severity
         annotations:
           summary: *summary
-          description: A handoff changed the user's words, or dropped or changed a constraint.
+          description: The user's words, a constraint or an envelope did not arrive intact.
           jaeger_url: *search
 
       - alert: HopguardToolBlocked

@@ -24,7 +24,7 @@ from hopguard.telemetry._failures import log_failure
 
 
 class Acting:
-    __slots__ = ("_package", "_verbatim", "offer", "record", "session", "turn")
+    __slots__ = ("_package", "_verbatim", "offer", "record", "session", "turn", "wrapped")
 
     def __init__(
         self,
@@ -37,6 +37,7 @@ class Acting:
         self.session = session
         self.turn = turn
         self.offer: Offer | None = None  # the last handoff that it made
+        self.wrapped = False  # a framework's agent, whose decorated function is running
         self._package: HandoffPackage | None = None
         self._verbatim = "unchecked"
         self.record = session.recorder.agent(turn, parent, span)

@@ -137,6 +137,7 @@ class AgentSite:
 
 class AgentCall(Call):
     acting: _acting.Acting
+    _borrowed = False
     _opening: Opening | None = None  # a request of its own, where the guard allows that
 
     def __init__(self, site: AgentSite, args: Args, kwargs: Kwargs) -> None:
@@ -146,6 +147,7 @@ class AgentCall(Call):
         scope = open_scope(site.engine)
         self.session = scope.session if scope else None
         self._place = take_place(scope)[0] if scope else None
+        self._focus = scope.focus if scope else None
         self.scopes = SCOPES.get()
         untraced = scope is not None and scope.session.recorder.tracer is None
         self.trace_context = None if untraced else otel.get_current()
@@ -153,7 +155,8 @@ class AgentCall(Call):
     def begin(self) -> None:
         try:
             self._start()
-            self.acting.echo()
+            if not self._borrowed:
+                self.acting.echo()
         except BaseException as error:
             self.finish(error)
             raise
@@ -161,7 +164,8 @@ class AgentCall(Call):
     async def begin_async(self) -> None:
         try:
             self._start()
-            await self.acting.echo_async()
+            if not self._borrowed:
+                await self.acting.echo_async()
         except BaseException as error:
             self.finish(error)
             raise
@@ -173,7 +177,9 @@ class AgentCall(Call):
         self.acting.hand_off(value if isinstance(value, Handoff) else None)
 
     def finish(self, error: BaseException | None) -> None:
-        if hasattr(self, "acting"):
+        if self._borrowed:
+            self.acting.wrapped = False
+        elif hasattr(self, "acting"):
             self.acting.end(error)
         if self._opening is not None:
             self._opening.finish(error)
@@ -189,16 +195,24 @@ class AgentCall(Call):
         if session is None or place is None or session.ended:
             opening = self._open_request(name, prompt)
             session, place = opening.session, Place(opening.branch)
-        self.acting = acting = _acting.start(
-            session,
-            name,
-            place,
-            self.trace_context,
-            own=site.rules,
-            task=prompt if isinstance(prompt, str) else "",
-            told=self._told,
-            said=self._said,
-        )
+        started = self._focus.body_of(name) if self._focus else None
+        if started is not None and not started.tag.wrapped:
+            # An adapter has started this very agent, and will end it.
+            session.check()
+            self.acting = acting = started.tag
+            self._borrowed = acting.wrapped = True
+        else:
+            self.acting = acting = _acting.start(
+                session,
+                name,
+                place,
+                self.trace_context,
+                own=site.rules,
+                task=prompt if isinstance(prompt, str) else "",
+                told=self._told,
+                said=self._said,
+            )
+            self.scopes = {**self.scopes, site.engine: Scope(session, acting.turn.body, owner())}
         if prompt is not ABSENT:
             restored = acting.read(prompt)
             if site.prompt is not None and restored is not prompt:
@@ -209,7 +223,6 @@ class AgentCall(Call):
                 self.args, self.kwargs = site.prompt.put(self.args, self.kwargs, restored)
         if site.visible is not None:
             self.args, self.kwargs = site.with_package(self.args, self.kwargs, acting.package)
-        self.scopes = {**self.scopes, site.engine: Scope(session, acting.turn.body, owner())}
         self.trace_context = acting.trace_context
 
     def _open_request(self, name: str, prompt: Any) -> Opening:

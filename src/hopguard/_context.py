@@ -24,6 +24,9 @@ class Focus(Protocol):
 
     def __call__(self) -> Turn | None: ...
 
+    def body_of(self, name: str) -> Turn | None:
+        """Return the agent of this name if the code here is its own, and not one of its tools."""
+
 
 class Scope:
     """Where one guard's code is running. Never changed: a task's copy is a snapshot."""

@@ -60,6 +60,8 @@ def _adapter_for(obj: Any) -> str | None:
         for package, adapter in _ADAPTERS.items():
             if f"{base.__module__}.".startswith(f"{package}."):
                 return adapter
+    if type(obj).__module__.startswith("langchain_core."):
+        return "langgraph"  # a binding around a graph, as `with_retry` makes
     return "asgi" if _is_asgi(obj) else None
 
 

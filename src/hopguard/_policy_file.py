@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -69,7 +70,8 @@ def load(cls: type[Guard], path: str | os.PathLike[str], overrides: dict[str, An
     try:
         if Path(path).stat().st_size > MAX_BYTES:
             raise ValueError(f"a policy file may have at most {MAX_BYTES:,} bytes")
-        return _build(cls, tomllib.loads(Path(path).read_text(encoding="utf-8-sig")), overrides)
+        text = Path(path).read_text(encoding="utf-8-sig")
+        return _build(cls, tomllib.loads(text), overrides)
     except OSError as error:
         cause = error.strerror
     except UnicodeDecodeError:
@@ -78,6 +80,9 @@ def load(cls: type[Guard], path: str | os.PathLike[str], overrides: dict[str, An
         cause = "; ".join(map(_explain, error.errors()[:10]))
     except tomllib.TOMLDecodeError as error:
         cause = f"it is not valid TOML: {error}"
+        if line := re.search(r"at line (\d+)", str(error)):
+            # Escaped, so that a curly quote or a no-break space shows for what it is.
+            cause += f": {text.split(chr(10))[int(line[1]) - 1][:200]!a}"
     except (ConfigurationError, ValueError, RecursionError) as error:
         cause = str(error)
     raise ConfigurationError(f"{os.fspath(path)}: {cause}")

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hopguard.core.messages import field, keep_pairs, read_all
+from hopguard.core.messages import CALL_LISTS, CALL_PARTS, field, keep_pairs, read_all
 from hopguard.core.policy import require
 
 __all__ = ["keep_last", "remove_system", "remove_tools"]
@@ -41,19 +41,23 @@ def keep_last(n: int) -> Callable[[Sequence[Any]], list[Any]]:
 def _without_tools(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    return [part for part in content if field(part, "type") not in ("tool_use", "tool_result")]
+    return [part for part in content if field(part, "type") not in (*CALL_PARTS, "tool_result")]
 
 
 def _with_content(item: Any, content: Any) -> Any:
     if isinstance(item, Mapping):
-        return {**{k: v for k, v in item.items() if k != "tool_calls"}, "content": content}
+        return {**_without_calls(item), "content": content}
     bare = copy.copy(item)
     bare.content = content
-    if getattr(bare, "tool_calls", None):
-        # LangChain wants a list here, and keeps a second copy; OpenAI refuses an empty one.
-        langchain = hasattr(bare, "additional_kwargs")
-        bare.tool_calls = [] if langchain else None
-        if langchain:
-            extra = bare.additional_kwargs.items()
-            bare.additional_kwargs = {k: v for k, v in extra if k != "tool_calls"}
+    # LangChain wants lists, and keeps a second copy of the calls. OpenAI refuses an empty list.
+    langchain = hasattr(bare, "additional_kwargs")
+    for key in CALL_LISTS:
+        if getattr(bare, key, None):
+            setattr(bare, key, [] if langchain else None)
+    if langchain:
+        bare.additional_kwargs = _without_calls(bare.additional_kwargs)
     return bare
+
+
+def _without_calls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key not in CALL_LISTS}

@@ -139,3 +139,16 @@ def test_hooks_find_the_run_and_the_tool_only_from_inside():
 def test_an_unknown_object_is_never_left_looking_guarded(obj):
     with pytest.raises(ConfigurationError, match="can't instrument"):
         hopguard.instrument(obj, Guard(max_hops=1))
+
+
+def test_a_decorated_function_that_is_a_frameworks_agent_counts_once_but_its_recursion_counts():
+    guard = Guard(max_hops=1)
+    node, run = relay(guard, "a"), Run(guard, TEXT)
+
+    def app():
+        assert run.knows("a") and not run.knows("b")
+        with run.start_agent("a").inside():
+            inner = node(then=lambda: node(then=hopguard.current))
+            return node(then=lambda: (hopguard.current().path, current_runs())), inner.path
+
+    assert run.call(app) == ((("a",), [run]), ("a", "a"))

@@ -70,6 +70,7 @@ def test_overrides_win(tmp_path):
         (POLICY + '[[constraints]]\nid = "C1"', "Two different constraints"),
         (POLICY + '[[constraints]]\nid = "C2"\nwhen = "true"', "Constraint 'C2': forbids"),
         ("name = “support”", "not valid TOML: Invalid value (at line 1"),
+        ("\nmax_hops =\xa02", r"(at line 2, column 11): 'max_hops =\xa02'"),
         (POLICY.encode("utf-16"), "Save it as UTF-8"),
         (POLICY.encode("cp1252"), "Save it as UTF-8"),
     ],

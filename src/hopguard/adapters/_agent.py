@@ -142,7 +142,8 @@ class ToolRun:
         self.agent = agent
         self.trace_context = use.record.context if use.record else None
         self._use = use
-        self._delegated = False
+        self.passed_control = False
+        """Set it before `end` if the tool turns out to be a handoff, which is no progress."""
         self._block: AbstractContextManager[None]
         agent.tools.append(self)
         use.session.cleared.append(use)
@@ -160,7 +161,7 @@ class ToolRun:
             if self._use in session.cleared:
                 session.cleared.remove(self._use)
             # A tool that only wraps an agent is a delegation, and no progress.
-            if session.ledger.max_repeats and not self._delegated:
+            if session.ledger.max_repeats and not self.passed_control:
                 self.agent._turn.repeats.tool_ran()
         self._use.end(error)
 

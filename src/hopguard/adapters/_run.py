@@ -110,6 +110,10 @@ class Run:
         """Raise the violation that has tripped the request, if any."""
         self._session.check()
 
+    def knows(self, name: str) -> bool:
+        """Whether the guard has an agent of this name: decorated, declared or in ``agents``."""
+        return self.guard._engine.policy.knows(name)
+
     def start_agent(
         self,
         name: str,
@@ -176,7 +180,7 @@ class Run:
             place, parent = Place(branch), self._opening.trace_context
             under = self._caller.tool if isinstance(self._caller, _Focus) else None
         if isinstance(under, ToolRun):
-            under._delegated = True
+            under.passed_control = True
         paused = next((p for p in self._paused if p.path[-1] == name and after is None), None)
         if paused is not None:
             self._paused.remove(paused)
@@ -224,6 +228,10 @@ class _Focus:
     def tool(self) -> ToolRun | None:
         agent = None if self.exact else self.run._in_control()
         return agent.tools[-1] if agent and agent.tools else self._tool
+
+    def body_of(self, name: str) -> Turn | None:
+        direct = self._agent is not None and self._tool is None and self._agent.name == name
+        return self() if direct else None
 
     def __call__(self) -> Turn | None:
         agent = self._agent or self.run._in_control()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
@@ -10,11 +11,16 @@ from hopguard.core.verbatim import find
 _ROLES = {
     "user": "user",
     "human": "user",
+    "HumanMessageChunk": "user",
+    "SystemMessageChunk": "system",
     "system": "system",
     "developer": "system",
     "tool": "tool",
     "function": "tool",
 }
+# Where a message may hold tool calls: its own lists, and the types of its content's parts.
+CALL_LISTS = ("tool_calls", "invalid_tool_calls", "tool_call_chunks")
+CALL_PARTS = ("tool_use", "tool_call", "invalid_tool_call", "tool_call_chunk", "function_call")
 
 
 class Message(NamedTuple):
@@ -41,7 +47,7 @@ def read(item: Any) -> Message | None:
         if label.endswith("_output"):
             return Message("tool", "", results=(call_id,))
         return Message("assistant", "", calls=(call_id,))
-    calls = [field(call, "id") for call in field(item, "tool_calls") or ()]
+    calls = [field(call, "id") for key in CALL_LISTS for call in field(item, key) or ()]
     results = [answered] if (answered := field(item, "tool_call_id")) is not None else []
     content = field(item, "content") or field(item, "parts")
     texts = []
@@ -49,8 +55,8 @@ def read(item: Any) -> Message | None:
         text = part if isinstance(part, str) else field(part, "text")
         if isinstance(text, str):
             texts.append(text)
-        elif field(part, "type") == "tool_use":
-            calls.append(field(part, "id"))
+        elif field(part, "type") in CALL_PARTS:
+            calls.append(field(part, "call_id") or field(part, "id"))
         elif field(part, "type") == "tool_result":
             results.append(field(part, "tool_use_id"))
     return Message(_ROLES.get(label, "assistant"), "\n".join(texts), tuple(calls), tuple(results))
@@ -79,6 +85,10 @@ def user_message_like(items: Sequence[Any]) -> Callable[[str], Any]:
         return lambda text: ("user", text)
     if isinstance(sample, Mapping) and "parts" in sample:
         return lambda text: {"role": "user", "parts": [{"text": text}]}
+    # LangChain goes by a message's class, and would take a `role` as a stray extra field.
+    langchain = sys.modules.get("langchain_core.messages")
+    if langchain is not None and isinstance(sample, langchain.BaseMessage):
+        return lambda text: langchain.HumanMessage(text)
 
     def make(text: str) -> Any:
         if sample is not None and not isinstance(sample, Mapping):
