@@ -1,0 +1,126 @@
+"""The gate on tools, on output functions, and on calls that are left for the app to make."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from opentelemetry import trace
+from pydantic import BaseModel
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext
+from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolRetryError
+from pydantic_ai.messages import ToolCallPart
+from pydantic_ai.output import OutputContext
+from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
+
+from hopguard import ConfigurationError, ToolBlocked
+from hopguard.adapters import ToolRun
+from hopguard.adapters.pydantic_ai._team import receivers
+from hopguard.adapters.pydantic_ai._watch import Watch
+
+_CONTROL_FLOW = (ApprovalRequired, CallDeferred, ModelRetry, SkipToolExecution, ToolRetryError)
+_UNTYPED = ("any", "dict[str,any]")  # the validators of MCP tools and of `Tool.from_schema`
+
+
+def their_span(attribute: str, value: str | None) -> trace.Span | None:
+    """Return the current span, if Pydantic AI's instrumentation has opened it for this step."""
+    span = trace.get_current_span()
+    attributes = getattr(span, "attributes", None) or {}
+    return span if value and attributes.get(attribute) == value else None
+
+
+@dataclasses.dataclass
+class GatedToolset(WrapperToolset[Any]):
+    """A toolset, since a tool hook would see the arguments before later hooks change them."""
+
+    watch: Watch
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        span = their_span("gen_ai.tool.call.id", ctx.tool_call_id)
+        schema = _schema(tool, tool_args)
+        try:
+            call = await self.watch.agent.acall_tool(name, tool_args, schema=schema, span=span)
+            self.watch.gated.add(ctx.tool_call_id or "")
+            with _running(self.watch, call, tool_args):
+                return await super().call_tool(name, tool_args, ctx, tool)
+        except ToolBlocked as error:
+            raise ToolFailed(str(error)) from error  # unlike ModelRetry, it uses up no retry
+
+
+def _schema(tool: ToolsetTool[Any], arguments: dict[str, Any]) -> Mapping[str, Any] | None:
+    """Return the schema, unless validation has given the arguments other names than it has.
+
+    That is so for an alias, and for a lone model, whose fields the schema lists as arguments.
+    Its defaults would then show a condition values that the tool doesn't get.
+    """
+    schema = tool.tool_def.parameters_json_schema
+    typed = getattr(tool.args_validator, "title", "any") not in _UNTYPED
+    return None if typed and not arguments.keys() <= schema.get("properties", {}).keys() else schema
+
+
+@contextmanager
+def _running(watch: Watch, call: ToolRun, arguments: Any) -> Iterator[None]:
+    with call, watch.at("call", arguments):
+        try:
+            yield
+        except _CONTROL_FLOW:
+            call.end()  # no failure
+            raise
+
+
+async def clear_external(watch: Watch, call: ToolCallPart, arguments: Any, schema: Any) -> None:
+    """Gate a call that the app is to make after the run."""
+    if call.tool_call_id not in watch.gated:
+        (await watch.agent.acall_tool(call.tool_name, arguments, schema=schema)).end()
+        watch.gated.add(call.tool_call_id)
+
+
+async def process_output(
+    watch: Watch, context: OutputContext, output: Any, handler: Callable[[Any], Awaitable[Any]]
+) -> Any:
+    """An output function is a tool, unless its name says that it hands off to an agent."""
+    name = _function_name(watch, context) if context.has_function else None
+    try:
+        if name is None or receivers([name], watch.run.guard):
+            with watch.at("call", output):
+                return await handler(output)
+        span = their_span("gen_ai.tool.call.id", getattr(context.tool_call, "tool_call_id", None))
+        call = await watch.agent.acall_tool(name, _arguments(context, output), span=span)
+        with _running(watch, call, output):
+            return await handler(output)
+    except ToolBlocked as error:
+        raise ModelRetry(str(error)) from error
+
+
+def _function_name(watch: Watch, context: OutputContext) -> str | None:
+    if context.tool_def and not context.tool_def.name.startswith("final_result"):
+        return context.tool_def.name
+    if context.function_name is None and context.object_def is not None:
+        # A union under NativeOutput or PromptedOutput: no hook is told which one was picked.
+        for option in context.object_def.json_schema["properties"]["result"]["anyOf"]:
+            _refuse_if_restricted(watch, option["properties"]["kind"]["const"])
+    return context.function_name
+
+
+def _refuse_if_restricted(watch: Watch, name: str) -> None:
+    try:
+        watch.agent.cannot_gate(name)
+    except ConfigurationError:
+        raise ConfigurationError(
+            f"A rule restricts the output {name!r} of {watch.agent.name!r}, but hopguard can't "
+            "tell the members of a NativeOutput or PromptedOutput apart. Use ToolOutput for it."
+        ) from None
+
+
+def _arguments(context: OutputContext, output: Any) -> Any:
+    """Name an output function's validated arguments. Hooks get a lone one without its name."""
+    if isinstance(output, BaseModel) or dataclasses.is_dataclass(output):
+        return dict(output) if isinstance(output, BaseModel) else vars(output)
+    names = list(context.object_def.json_schema.get("properties", ())) if context.object_def else []
+    if isinstance(output, Mapping) and (len(names) != 1 or list(output) == names):
+        return output
+    return {names[0] if names else "text": output}

@@ -1,0 +1,207 @@
+import asyncio
+import copy
+import json
+import os
+import uuid
+from dataclasses import dataclass
+
+os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
+
+from pydantic_ai import Agent, AgentRunResultEvent, DeferredToolRequests, Tool, ToolOutput
+from pydantic_ai.agent import WrapperAgent
+from pydantic_ai.capabilities import Hooks
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+
+import hopguard
+from tests.frameworks.conformance import Driver
+from tests.frameworks.conformance.world import Call, Pass, Say
+
+ROLES = {"system-prompt": "system", "user-prompt": "user", "text": "assistant"}
+
+
+def flatten(messages, info):
+    yield "system", info.instructions or ""
+    for message in messages:
+        for part in message.parts:
+            if isinstance(part, ToolCallPart):
+                yield "assistant", f"{part.tool_name}({part.args_as_json_str()})"
+            else:
+                yield ROLES.get(part.part_kind, "tool"), str(getattr(part, "content", ""))
+
+
+def part_for(action):
+    if isinstance(action, Say):
+        return TextPart(action.text)
+    if isinstance(action, Call):
+        name, args = action.tool, action.args
+    else:
+        name = f"hand_off_to_{action.receiver}" if isinstance(action, Pass) else action.receiver
+        args = {"task": action.task}
+    return ToolCallPart(name, json.dumps(args), uuid.uuid4().hex)
+
+
+def model(world, name):
+    async def respond(messages, info):
+        return ModelResponse([part_for(a) for a in world.respond(name, flatten(messages, info))])
+
+    async def stream(messages, info):
+        for index, part in enumerate((await respond(messages, info)).parts):
+            if isinstance(part, TextPart):
+                yield part.content
+            else:
+                yield {
+                    index: DeltaToolCall(part.tool_name, part.args, tool_call_id=part.tool_call_id)
+                }
+
+    return FunctionModel(respond, stream_function=stream)
+
+
+def hooks_for(world):
+    def on_model(ctx, request_context):
+        world.hooked.append("model")
+        return request_context
+
+    def on_tool(ctx, *, call, tool_def, args):
+        world.hooked.append("tool")
+        return args
+
+    return Hooks(before_model_request=on_model, before_tool_execute=on_tool)
+
+
+async def arun(agent, text, style="async", **options):
+    """Run once, and return the output and the history."""
+    if style == "async":
+        result = await agent.run(text, **options)
+    elif style == "stream":
+        async with agent.run_stream(text, **options) as stream:
+            return await stream.get_output(), stream.all_messages()
+    elif style == "events":
+        async with agent.run_stream_events(text, **options) as events:
+            (result,) = [e.result async for e in events if isinstance(e, AgentRunResultEvent)]
+    else:
+        async with agent.iter(text, **options) as run:
+            async for _ in run:
+                pass
+        result = run.result
+    return result.output, result.all_messages()
+
+
+def run_once(agent, text, style, **options):
+    if style == "sync":
+        result = agent.run_sync(text, **options)
+        return result.output, result.all_messages()
+    if style == "stream_sync":
+        with agent.run_stream_sync(text, **options) as stream:
+            return stream.get_output(), stream.all_messages()
+    return asyncio.run(arun(agent, text, style, **options))
+
+
+def approve(requests, history):
+    results = requests.build_results(approve_all=True)
+    return {"message_history": history, "deferred_tool_results": results}
+
+
+@dataclass
+class App:
+    world: object
+    agents: list
+    steps: list
+    histories: dict | None = None
+
+
+class PydanticAIDriver(Driver):
+    styles = ("sync", "async", "stream", "stream_sync", "events", "iter")
+    passes_by = "delegation"
+    own_spans = False
+    gaps = {  # noqa: RUF012
+        "test_a_fixed_pipeline_of_five_is_untouched": (
+            "Pydantic AI has no fixed steps. A pipeline is the app's own code running five "
+            "agents, and in one request each of those runs is a transfer."
+        )
+    }
+
+    def build(self, world, hooks=False, confirm=()):
+        built = {}
+
+        def asking(name):
+            async def ask(task: str) -> str:
+                output, history = await arun(built[name], task)
+                while isinstance(output, DeferredToolRequests):
+                    world.hooked.append("paused")
+                    output, history = await arun(built[name], None, **approve(output, history))
+                return output
+
+            return ask
+
+        for name, spec in world.agents.items():
+            tools = [
+                Tool(world.tools[t], name=t, requires_approval=t in confirm) for t in spec.tools
+            ]
+            passes = [ToolOutput(asking(n), name=f"hand_off_to_{n}") for n in spec.passes_to]
+            built[name] = Agent(
+                model(world, name),
+                name=name,
+                tools=[*tools, *(Tool(asking(n), name=n) for n in spec.delegates_to)],
+                output_type=[str, DeferredToolRequests, *passes],
+                capabilities=[hooks_for(world)] if hooks else [],
+            )
+            built[name].instrument = self.own_spans
+        return list(built.values())
+
+    def team(self, world, *, hooks=False, stored=False, confirm=()):
+        agents = self.build(world, hooks, confirm)
+        return App(world, agents, agents[:1], {} if stored else None)
+
+    def pipeline(self, world):
+        agents = self.build(world)
+        return App(world, agents, agents)
+
+    def instrument(self, app, guard):
+        hopguard.instrument(app.agents, guard)
+        return app
+
+    def run(self, app, text, style, conversation=None):
+        histories = {} if app.histories is None else app.histories
+        for agent in app.steps:
+            text, history = run_once(
+                agent, text, style, message_history=histories.get(conversation)
+            )
+            while isinstance(text, DeferredToolRequests):
+                app.world.hooked.append("paused")
+                text, history = run_once(agent, None, style, **approve(text, history))
+        histories[conversation] = history
+        return text
+
+    def run_many(self, app, texts, style):
+        async def everyone():
+            results = await asyncio.gather(*(arun(app.steps[0], text, style) for text in texts))
+            return [output for output, _ in results]
+
+        threaded = style in ("sync", "stream_sync")
+        return super().run_many(app, texts, style) if threaded else asyncio.run(everyone())
+
+    def run_copies(self, app, text, style):
+        entry = app.steps[0]
+        run_once(copy.copy(entry), text, style)
+        run_once(WrapperAgent(entry), text, style)
+        with entry.override(capabilities=[]):
+            run_once(entry, text, style)
+        return 3
+
+
+class Instrumented(PydanticAIDriver):
+    """With Pydantic AI's own OpenTelemetry spans switched on."""
+
+    styles = ("async", "stream")
+    own_spans = True
+    gaps = {  # noqa: RUF012
+        **PydanticAIDriver.gaps,
+        "test_the_spans_are_the_same_and_show_each_step_once": (
+            "Pydantic AI gives the output function that hands off an execute_tool span, which "
+            "stands beside the handoff span."
+        ),
+    }
+
+
+driver = PydanticAIDriver()
