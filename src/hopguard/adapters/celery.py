@@ -1,0 +1,166 @@
+"""Carries the open request in the headers of a Celery app's tasks, and continues it in them.
+
+Celery logs and swallows what a signal handler raises, so signals could refuse nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from celery import Celery
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+
+from hopguard._context import open_scope
+from hopguard._engine import Engine
+from hopguard._guard import Guard
+from hopguard._remote import _calls
+from hopguard._remote._calls import Arrival, Departure, Header
+from hopguard._remote._legs import check_max_age, remote_of
+from hopguard._remote._sealing import Rejected
+from hopguard.adapters._transports import claim, extend, violation_in
+from hopguard.core.errors import ConfigurationError
+
+_HOUSEKEEPING = "celery.backend_cleanup"  # celery beat sends it, from no request
+
+
+def instrument(
+    app: Any, guard: Guard, *, require_envelope: bool = False, max_age: float = 86400
+) -> Any:
+    if not isinstance(app, Celery):
+        raise ConfigurationError("Instrument the Celery app, which covers all of its tasks.")
+    check_max_age(max_age)
+    courier = _Courier(app, claim(app, guard), require_envelope, max_age)
+
+    class Guarded:
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return courier.call(self, super().__call__, args, kwargs)  # type: ignore[misc]
+
+        def retry(
+            self, args: Any = None, kwargs: Any = None, exc: Any = None, *a: Any, **k: Any
+        ) -> Any:
+            courier.refuse_retry(exc or sys.exc_info()[1])
+            return super().retry(args, kwargs, exc, *a, **k)  # type: ignore[misc]
+
+    class Registry:
+        def __setitem__(self, name: str, task: Any) -> None:
+            if not isinstance(task, Guarded):
+                extend(task, Guarded)
+            super().__setitem__(name, task)  # type: ignore[misc]
+
+    # Every task passes through the registry, whatever its base class and whenever it is defined.
+    # The public `app.tasks` would finalize the app, perhaps before it is configured.
+    extend(app._tasks, Registry)
+    for name, task in list(app._tasks.items()):
+        app._tasks[name] = task
+    app.send_task = functools.partial(courier.send, app.send_task)
+    return app
+
+
+class _Delivery:
+    """One run of one message. It is kept on Celery's own request, and lasts as long."""
+
+    arrival: Arrival | None = None
+    failed = False
+
+
+class _Courier:
+    def __init__(self, app: Any, engine: Engine, required: bool, max_age: float) -> None:
+        self._app = app
+        self._engine = engine
+        self._required = required
+        self._max_age = max_age
+
+    def call(self, task: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        request = task.request
+        if request.called_directly or _delivery(request):
+            with self._aftermath():
+                return call(*args, **kwargs)
+        delivery = request.hopguard_delivery = _Delivery()
+        # Celery skips its own __call__ too, which would hide the message's request from the task.
+        body = task.run if call.__module__.startswith("celery.app.") else call
+        if request.is_eager:  # in the sender's thread, and so in its request
+            return body(*args, **kwargs)
+        arrival = delivery.arrival = self._admit(task)
+        try:
+            with arrival.inside() if arrival else _calls.no_envelope(self._engine):
+                return body(*args, **kwargs)
+        except BaseException:
+            delivery.failed = True
+            raise
+
+    def refuse_retry(self, cause: BaseException | None) -> None:
+        """The same envelope would meet the same refusal, as often as max_retries allows."""
+        if scope := open_scope(self._engine):
+            scope.session.check()
+        if violation := violation_in(cause):
+            raise violation
+
+    def send(
+        self,
+        send_task: Callable[..., Any],
+        name: str,
+        args: Any = None,
+        kwargs: Any = None,
+        countdown: float | None = None,
+        eta: Any = None,
+        *rest: Any,
+        **options: Any,
+    ) -> Any:
+        with _calls.carried(self._engine):
+            if header := self._header(_due(countdown, eta), is_retry=bool(options.get("retries"))):
+                given = options.get("headers") or {}
+                options["headers"] = {**given, _calls.ENVELOPE: header.value()}
+        return send_task(name, args, kwargs, countdown, eta, *rest, **options)
+
+    def _header(self, due: float, *, is_retry: bool) -> Header | None:
+        delivery = self._running()
+        if not is_retry and (departure := Departure.here(self._engine)):
+            return departure.header(self._max_age, due)
+        if delivery is None or delivery.arrival is None:
+            return None
+        # Celery sends the rest of a chain, callbacks and errbacks after the task has returned.
+        if is_retry or delivery.failed:
+            return delivery.arrival.again(self._max_age, due)
+        return delivery.arrival.onward(self._max_age, due)
+
+    def _aftermath(self) -> AbstractContextManager[None]:
+        """Celery calls an errback that takes (request, exc, traceback) in place."""
+        delivery = self._running()
+        if delivery and delivery.failed and delivery.arrival and not open_scope(self._engine):
+            return delivery.arrival.anew().inside()
+        return nullcontext()
+
+    def _running(self) -> _Delivery | None:
+        task = self._app.current_worker_task
+        return _delivery(task.request) if task else None
+
+    def _admit(self, task: Any) -> Arrival | None:
+        engine = self._engine
+        header = (task.request.headers or {}).get(_calls.ENVELOPE)
+        try:
+            if header is not None:
+                with _calls.carried(engine):
+                    opened = _calls.read(remote_of(engine), header, self._max_age)
+                    return Arrival(engine, opened, header)
+            elif self._required and task.name != _HOUSEKEEPING:
+                raise Rejected("missing")
+        except Rejected as rejected:
+            if error := _calls.turn_away(engine, rejected):
+                raise error from None
+        return None
+
+
+def _delivery(request: Any) -> _Delivery | None:
+    return getattr(request, "hopguard_delivery", None)
+
+
+def _due(countdown: float | None, eta: Any) -> float:
+    """The ETA goes into the envelope's date, since anyone on the broker can edit Celery's own."""
+    if countdown:
+        return time.time() + countdown
+    return float(maybe_make_aware(maybe_iso8601(eta)).timestamp()) if eta else 0

@@ -1,0 +1,123 @@
+"""Sends the open request along with an httpx or httpx2 client's calls to the hosts listed.
+
+The client runs its event hooks for each redirect too, so each destination is judged on its own.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from hopguard._engine import Engine
+from hopguard._guard import Guard
+from hopguard._remote import _calls
+from hopguard._remote._calls import Departure
+from hopguard.adapters._transports import claim
+from hopguard.core.errors import ConfigurationError
+from hopguard.core.policy import names, require
+
+_PORTS = {"http": 80, "https": 443}
+
+
+def instrument(client: Any, guard: Guard, *, hosts: Iterable[str]) -> Any:
+    if isinstance(client, type) or not hasattr(client, "event_hooks"):
+        raise ConfigurationError("Instrument an httpx Client or AsyncClient that you have made.")
+    listed = [_Host.parse(entry) for entry in names("hosts", hosts)]
+    require(bool(listed), "hosts", "the services that share this guard's keys", [])
+    hooks = _Hooks(claim(client, guard), listed)
+    is_async = inspect.iscoroutinefunction(client.send)
+    # Nearest the wire, so that the app's own hooks, which may log headers or raise for a status,
+    # come neither between the envelope and its destination nor ahead of a violation.
+    client.event_hooks["request"].append(hooks.leave_async if is_async else hooks.leave)
+    client.event_hooks["response"].insert(0, hooks.back_async if is_async else hooks.back)
+    return client
+
+
+class _Host(NamedTuple):
+    scheme: str
+    name: str
+    port: int | None
+
+    @classmethod
+    def parse(cls, entry: str) -> _Host:
+        try:
+            url = urlsplit(entry.strip() if "://" in entry else f"//{entry.strip()}")
+            name, port = url.hostname or "", url.port or _PORTS.get(url.scheme)
+            plain = url.path in ("", "/") and not url.query and not set(url.netloc) & set("*@, ")
+        except ValueError:
+            name, port, plain = "", None, False
+        if not (name and plain):
+            raise ConfigurationError(
+                f"`hosts` has {entry!r}. Each is one name, with no path or wildcard, such as "
+                "'billing', 'billing:8000' or 'https://billing.example.com'."
+            )
+        return cls(url.scheme, name, port)
+
+    def serves(self, url: Any) -> bool:
+        return (
+            self.name in (url.host.lower(), url.raw_host.decode().lower())
+            and self.scheme in ("", url.scheme)
+            and self.port in (None, url.port or _PORTS.get(url.scheme))
+        )
+
+
+class _Call(NamedTuple):
+    departure: Departure
+    headers: list[str]  # those that were added to the request
+
+
+class _Hooks:
+    def __init__(self, engine: Engine, hosts: list[_Host]) -> None:
+        self._engine = engine
+        self._hosts = hosts
+
+    def leave(self, request: Any) -> None:
+        with _calls.carried(self._engine):
+            if departure := self._depart(request):
+                _attach(request, departure, departure.header(_calls.HTTP_KEEP).value())
+
+    async def leave_async(self, request: Any) -> None:
+        with _calls.carried(self._engine):
+            if departure := self._depart(request):
+                _attach(request, departure, await departure.header(_calls.HTTP_KEEP).value_async())
+
+    def back(self, response: Any) -> None:
+        if (departure := _returned(response)) and (reply := response.headers.get(_calls.REPLY)):
+            departure.answered(reply)
+
+    async def back_async(self, response: Any) -> None:
+        if (departure := _returned(response)) and (reply := response.headers.get(_calls.REPLY)):
+            await departure.answered_async(reply)
+
+    def _depart(self, request: Any) -> Departure | None:
+        _detach(request)  # it may have failed to connect, and be sent again
+        if any(host.serves(request.url) for host in self._hosts):
+            return Departure.here(self._engine)
+        request.headers.pop(_calls.ENVELOPE, None)  # an endpoint may pass on the headers it got
+        return None
+
+
+def _attach(request: Any, departure: Departure, value: str) -> None:
+    departure.sent = value
+    # The far side's own HTTP spans join the trace by these.
+    trace = {} if "traceparent" in request.headers else departure.data["trace"]
+    added = {_calls.ENVELOPE: value, **trace}
+    request.headers.update(added)
+    request._hopguard = _Call(departure, list(added))
+
+
+def _detach(request: Any) -> Departure | None:
+    """Take the envelope off again, before a redirect copies the headers."""
+    call: _Call | None = vars(request).pop("_hopguard", None)
+    for name in call.headers if call else ():
+        request.headers.pop(name, None)
+    return call.departure if call else None
+
+
+def _returned(response: Any) -> Departure | None:
+    departure = _detach(response.request)
+    if departure and response.status_code == 400 and _calls.REJECTED in response.headers:
+        departure.turned_away(response.headers[_calls.REJECTED], response.request.url.host)
+    return departure

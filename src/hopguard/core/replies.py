@@ -1,0 +1,59 @@
+"""What a called service tells its caller, so that the caller's ledger is as if it had run there."""
+
+from __future__ import annotations
+
+from hopguard.core import envelope, positions
+from hopguard.core.envelope import Continued, Position
+from hopguard.core.errors import Violation
+from hopguard.core.ledger import Ledger
+from hopguard.core.positions import Data
+from hopguard.core.turns import Place
+
+
+def make(ledger: Continued, raised: Violation | None) -> Data:
+    """``raised`` is the violation that ended the call. A blocked tool can, and trips nothing."""
+    with ledger.lock:
+        at = ledger.ending()
+        if ledger.last is None or ledger.tripped:
+            at = at._replace(after=None, waiting=[])
+        # The guard's own constraints are this service's business, and stay here.
+        added = [r.record for r in ledger.block.rules if r.key not in ledger.received.keys]
+        left = positions.offers_in(ledger, ledger.root)
+        return {
+            "spent": ledger.total - ledger.received_total,
+            "constraints": added,
+            "tool_ran": ledger.root.repeats.tools > 0,
+            "taken": [i for i, offer in enumerate(ledger.offered) if offer not in left],
+            "raised": envelope.save_violation(raised) if raised and not ledger.tripped else None,
+            **envelope.save_progress(ledger, at),
+        }
+
+
+def take(ledger: Ledger, data: Data, place: Place, sent: Position) -> Violation | None:
+    """Enter the reply to a call made at ``place``, and return the violation that ended it."""
+    with ledger.lock:
+        # The difference, not the total: calls made side by side each started from the same one.
+        ledger.total += data["spent"]
+        envelope.load_rules(ledger, data["constraints"])
+        if data["tool_ran"]:
+            place.branch.repeats.tool_ran()
+        after = data["after"] and positions.load_turn(ledger, data["after"], place)
+        _withdraw(ledger, place, sent, data["taken"])
+        if after:
+            ledger.begin(after)
+            ledger.end(after, failed=False)
+        envelope.load_progress(ledger, data, after, place)
+        if saved := data["tripped"] or data["raised"]:
+            error = envelope.load_violation(ledger, saved, trips=bool(data["tripped"]))
+            return ledger.tripped or error
+        return None
+
+
+def _withdraw(ledger: Ledger, place: Place, sent: Position, taken: list[int]) -> None:
+    """Drop the handoffs that found their receiver over there."""
+    waiting = positions.waiting_in(ledger, place.branch)
+    for offer in (sent.waiting[index] for index in taken):
+        key = offer.hop.step.agent if offer.hop else None
+        waiting[key] = [other for other in waiting.get(key, ()) if other is not offer]
+        if not waiting[key]:
+            del waiting[key]
