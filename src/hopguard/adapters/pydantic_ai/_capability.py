@@ -17,7 +17,6 @@ from pydantic_graph import End
 
 from hopguard import ToolBlocked, Violation
 from hopguard.adapters.pydantic_ai import _tools
-from hopguard.adapters.pydantic_ai._messages import last_response
 from hopguard.adapters.pydantic_ai._model import ReadingModel, check_receivers, hosted_tools
 from hopguard.adapters.pydantic_ai._watch import Watch
 
@@ -58,26 +57,23 @@ class Guarding(AbstractCapability[Any]):
             result = await handler(node)
         if isinstance(result, End):
             self.watch.run.check()
-            if isinstance(result.data.output, DeferredToolRequests):
+            # Those that an output function returns are a delegate's, which has dealt with them.
+            if isinstance(result.data.output, DeferredToolRequests) and not result.data.tool_name:
                 await self._pause(ctx, result.data.output)
         return result
 
     async def _pause(self, ctx: RunContext[Any], requests: DeferredToolRequests) -> None:
-        response = last_response(ctx.messages)
-        own = {call.tool_call_id for call in response.tool_calls} if response else set()
         # `run_stream` validates no external call, and a hook may defer a call ahead of the gate.
         for call in requests.calls:
-            if call.tool_call_id in own:  # the others are a delegate's, passed up
-                tool = ctx.tool_manager and ctx.tool_manager.get_tool_def(call.tool_name)
-                schema = tool.parameters_json_schema if tool else None
-                await _tools.clear_external(self.watch, call, call.args or {}, schema)
-        if response is not None:
-            self.watch.pause(response)
+            tool = ctx.tool_manager.get_tool_def(call.tool_name) if ctx.tool_manager else None
+            await _tools.clear_external(self.watch, call, tool)
+        self.watch.pause(ctx.messages)
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         self.watch.run.check()  # ahead of a compaction, which may call a model too
+        self.watch.gated.clear()  # some providers use an ID again
         for name in hosted_tools(request_context):
             self.watch.agent.cannot_gate(name)
         return request_context
@@ -99,9 +95,8 @@ class Guarding(AbstractCapability[Any]):
     ) -> dict[str, Any]:
         validated: dict[str, Any] = await handler(args)
         if tool_def.kind == "external":
-            schema = tool_def.parameters_json_schema
             try:
-                await _tools.clear_external(self.watch, call, call.args or {}, schema)
+                await _tools.clear_external(self.watch, call, tool_def)
             except ToolBlocked as error:
                 raise ToolFailed(str(error)) from error
         return validated

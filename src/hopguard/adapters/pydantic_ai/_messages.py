@@ -35,10 +35,6 @@ def text_of(content: Any) -> str:
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
-def last_response(messages: Sequence[ModelMessage]) -> ModelResponse | None:
-    return next((m for m in reversed(messages) if isinstance(m, ModelResponse)), None)
-
-
 def user_turns(messages: Sequence[ModelMessage]) -> list[str]:
     return [
         text_of(part.content)

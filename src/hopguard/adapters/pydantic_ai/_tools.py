@@ -13,6 +13,7 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolRetryError
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.output import OutputContext
+from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 
 from hopguard import ConfigurationError, ToolBlocked
@@ -44,7 +45,7 @@ class GatedToolset(WrapperToolset[Any]):
         schema = _schema(tool, tool_args)
         try:
             call = await self.watch.agent.acall_tool(name, tool_args, schema=schema, span=span)
-            self.watch.gated.add(ctx.tool_call_id or "")
+            self.watch.gated.add((ctx.tool_call_id, name))
             with _running(self.watch, call, tool_args):
                 return await super().call_tool(name, tool_args, ctx, tool)
         except ToolBlocked as error:
@@ -72,11 +73,12 @@ def _running(watch: Watch, call: ToolRun, arguments: Any) -> Iterator[None]:
             raise
 
 
-async def clear_external(watch: Watch, call: ToolCallPart, arguments: Any, schema: Any) -> None:
+async def clear_external(watch: Watch, call: ToolCallPart, tool: ToolDefinition | None) -> None:
     """Gate a call that the app is to make after the run."""
-    if call.tool_call_id not in watch.gated:
-        (await watch.agent.acall_tool(call.tool_name, arguments, schema=schema)).end()
-        watch.gated.add(call.tool_call_id)
+    if (key := (call.tool_call_id, call.tool_name)) not in watch.gated:
+        schema = tool.parameters_json_schema if tool else None
+        (await watch.agent.acall_tool(call.tool_name, call.args or {}, schema=schema)).end()
+        watch.gated.add(key)
 
 
 async def process_output(

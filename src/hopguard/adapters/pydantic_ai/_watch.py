@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, Literal, NamedTuple
 
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage, ModelRequest
 
 from hopguard import Guard
 from hopguard.adapters import AgentRun, Run, current_runs
-from hopguard.adapters.pydantic_ai._messages import last_response, text_of, user_turns
+from hopguard.adapters.pydantic_ai._messages import text_of, user_turns
 from hopguard.adapters.pydantic_ai._team import guards_of
 
-_WORDS = "hopguard_request"  # in the metadata of the response at which a receiver paused
+_WORDS = "hopguard_request"  # in the metadata of a paused receiver's last request
 
 # "call" is a tool or an output function. "block" is the app's own code under `async with`.
 Kind = Literal["call", "hook", "block"]
@@ -35,7 +35,7 @@ class Watch:
     def __init__(self, guard: Guard, target: Any, prompt: Any, options: dict[str, Any]) -> None:
         self.target = target
         self.used = False
-        self.gated: set[str] = set()  # IDs of the tool calls that have been through the gate
+        self.gated: set[tuple[str | None, str]] = set()  # this step's cleared calls: ID and tool
         self.called_in = copy_context()
         self.caller = _SPOTS.get().get(guard)
         self.task = text_of(prompt)
@@ -43,15 +43,15 @@ class Watch:
         conversation = options.get("conversation")
         history = options.get("message_history") or getattr(conversation, "messages", ())
         resumes = prompt is None and options.get("deferred_tool_results") is not None
-        paused_at = last_response(history) if resumes else None
-        self.words = _words(history, prompt, paused_at)
+        paused = history[-1].run_id if resumes and history else None
+        self.words = _kept_words(history, paused) or _words(history, prompt)
         named = options.get("conversation_id") or getattr(conversation, "conversation_id", None)
         self.run = Run(
             guard,
             self.words[-1],
             earlier=self.words[:-1],
             conversation_id=None if named == "new" else named,
-            resume=paused_at and _pause_key(paused_at),
+            resume=paused,
         )
         self._deps = options.get("deps")
         self.said = self._said(prompt)
@@ -72,13 +72,14 @@ class Watch:
             with suppress(ValueError):  # a coroutine that is collected ends in another context
                 _SPOTS.reset(token)
 
-    def pause(self, response: ModelResponse) -> None:
-        self.run.pause(_pause_key(response))
+    def pause(self, history: Sequence[ModelMessage]) -> None:
+        self.run.pause(history[-1].run_id)
         package = self.agent.package
         words = [*package.earlier, package.request]
         # A receiver's history holds only its sender's task, and is all that its resume is given.
         if self.run.guard.mode == "enforce" and (words != self.words or package.hop):
-            response.metadata = {**(response.metadata or {}), _WORDS: words}
+            last = next(m for m in reversed(history) if isinstance(m, ModelRequest))
+            last.metadata = {**(last.metadata or {}), _WORDS: words}
 
 
 def watches_for(agent: Any, prompt: Any, options: dict[str, Any]) -> list[Watch]:
@@ -100,16 +101,12 @@ def _delegates(spot: Spot) -> bool:
     return spot.kind == "call" or (spot.kind == "block" and bool(caller and _delegates(caller)))
 
 
-def _words(
-    history: Sequence[ModelMessage], prompt: Any, paused_at: ModelResponse | None
-) -> list[str]:
+def _words(history: Sequence[ModelMessage], prompt: Any) -> list[str]:
     """Return the user's turns, the request last."""
-    kept = (paused_at.metadata or {}).get(_WORDS) if paused_at else None
-    if kept and isinstance(kept, list):
-        return kept
     turns = user_turns(history)
     return [*turns, text_of(prompt)] if prompt is not None or not turns else turns
 
 
-def _pause_key(response: ModelResponse) -> tuple[str | None, ...]:
-    return response.run_id, *(call.tool_call_id for call in response.tool_calls)
+def _kept_words(history: Sequence[ModelMessage], run_id: str | None) -> list[str] | None:
+    kept = ((m.metadata or {}).get(_WORDS) for m in history if run_id and m.run_id == run_id)
+    return next((words for words in kept if isinstance(words, list)), None)
