@@ -1,0 +1,34 @@
+"""Google ADK: ``hopguard.instrument(runner, guard)``, or the same with an ``App``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from google.adk.apps import App
+from google.adk.runners import Runner
+
+from hopguard import ConfigurationError, Guard
+from hopguard.adapters.google_adk._hooks import install
+from hopguard.adapters.google_adk._runs import Guarded, guard_of
+
+
+def instrument(obj: Any, guard: Guard) -> Any:
+    """Guard a runner in place, or every runner of an app."""
+    if not isinstance(obj, (Runner, App)):
+        raise ConfigurationError(
+            "For Google ADK, instrument the Runner or the App that runs your agents: "
+            "runner = hopguard.instrument(Runner(...), guard)"
+        )
+    known = guard_of(obj)
+    if known is not None and known is not guard:
+        raise ConfigurationError(
+            f"This {type(obj).__name__} is already under the guard {known.name!r}."
+        )
+    install()
+    if known is guard:
+        return obj
+    if isinstance(obj, Runner):
+        obj.plugin_manager.register_plugin(Guarded(guard))
+    else:
+        obj.plugins = [*obj.plugins, Guarded(guard)]
+    return obj

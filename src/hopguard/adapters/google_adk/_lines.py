@@ -1,0 +1,62 @@
+"""Who follows whom. ADK's calls don't say: a receiver may run inside its sender, or after it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from opentelemetry.trace import Span
+
+from hopguard.adapters import AgentRun, Run, ToolRun
+
+
+@dataclass
+class Line:
+    """Agents that follow one another: those of a run, of one tool call or of one agent's code."""
+
+    run: Run
+    under: AgentRun | ToolRun | None = None
+    task: str = ""
+    said: Any = None
+    picked: bool = False
+    """A model named what starts first here. Otherwise that is a step fixed by the app's author."""
+    fixed: bool = False
+    senders: dict[str, list[AgentRun]] = field(default_factory=dict)
+    """By receiver, the agents whose transfer it has yet to take up."""
+    tasks: dict[str, tuple[AgentRun, dict[str, Any]]] = field(default_factory=dict)
+    """By name, the task-mode agents that were called: the caller, and the arguments."""
+    _finished: dict[str, AgentRun] = field(default_factory=dict)
+
+    def expects(self, name: str) -> bool:
+        """Whether a model asked for ``name`` here."""
+        return self.picked or bool(self.senders.get(name))
+
+    async def start(self, name: str, branch: str | None, span: Span | None) -> AgentRun:
+        if senders := self.senders.get(name):
+            return await self.run.astart_agent(name, after=senders.pop(0), span=span)
+        if last := self._last(branch or ""):
+            return await self.run.astart_agent(name, after=last, fixed=True, span=span)
+        fixed, said = self.fixed, self.said
+        self.picked, self.fixed, self.said = False, True, None
+        return await self.run.astart_agent(
+            name, under=self.under, fixed=fixed, task=self.task, said=said, span=span
+        )
+
+    def finished(self, agent: AgentRun, branch: str | None) -> None:
+        self._finished.pop(branch or "", None)
+        self._finished[branch or ""] = agent
+
+    def _last(self, branch: str) -> AgentRun | None:
+        """Find the latest to finish on ADK's ``branch``, above it or below it, but not beside."""
+        for other, agent in reversed(self._finished.items()):
+            short, long = sorted((branch, other), key=len)
+            if not short or f"{long}.".startswith(f"{short}."):
+                return agent
+        return None
+
+
+def called(tool: ToolRun, arguments: dict[str, Any]) -> Line:
+    """Return the line of the agents that run inside a tool call."""
+    request = arguments.get("request")
+    task = request if isinstance(request, str) else ""
+    return Line(tool.agent.run, tool, task, arguments, picked=True)

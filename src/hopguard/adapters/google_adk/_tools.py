@@ -1,0 +1,111 @@
+"""The gate around a tool's body. By then the app's callbacks are done with its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import wrapt
+from google.adk.agents import BaseAgent
+from google.adk.agents.llm.task._finish_task_tool import FinishTaskTool
+from google.adk.tools.agent_tool import _TaskAgentTool
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.set_model_response_tool import SetModelResponseTool
+from google.adk.tools.tool_context import ToolContext
+from google.adk.tools.transfer_to_agent_tool import transfer_to_agent
+from google.adk.workflow import BaseNode
+from google.adk.workflow._tool_node import _ToolNode  # what a Workflow makes of a tool
+from opentelemetry import trace
+
+from hopguard import ToolBlocked
+from hopguard.adapters import AgentRun
+from hopguard.adapters.google_adk._here import HERE, Here
+from hopguard.adapters.google_adk._lines import Line, called
+
+Body = Callable[[], Awaitable[Any]]
+# ADK adds these itself. Two carry an agent's answer, and the third has no body.
+_PLUMBING = (FinishTaskTool, SetModelResponseTool, _TaskAgentTool)
+
+
+def refusal(error: ToolBlocked) -> dict[str, str]:
+    return {"error": str(error)}
+
+
+async def execute(wrapped: Any, _: object, args: Any, kwargs: Any) -> Any:
+    here = HERE.get()
+    if here is None:
+        return await wrapped(*args, **kwargs)
+
+    def gated(invocation_context: Any, prepared_call: Any, agent: Any, tool_runner: Body) -> Any:
+        return wrapped(
+            invocation_context,
+            prepared_call,
+            agent,
+            tool_runner=lambda: _run(here, prepared_call, tool_runner),
+        )
+
+    return await gated(*args, **kwargs)
+
+
+async def _run(here: Here, call: Any, body: Body) -> Any:
+    tool, span = call.tool, trace.get_current_span()
+    if getattr(tool, "func", None) is transfer_to_agent:
+        span.update_name(tool.name)  # the handoff's span shows this step
+        return await body()
+    if isinstance(tool, _PLUMBING):
+        return await body()
+    result = await _gate(here.acting(), tool, call.function_args, body, span)
+    if call.tool_context.actions.transfer_to_agent:
+        here.context = call.function_args
+    return result
+
+
+async def _gate(
+    agent: AgentRun, tool: BaseTool, arguments: dict[str, Any], body: Body, span: trace.Span | None
+) -> Any:
+    try:
+        call = await agent.acall_tool(tool.name, arguments, schema=lambda: _schema(tool), span=span)
+    except ToolBlocked as error:
+        return refusal(error)
+    try:
+        with Here(called(call, arguments), agent, call).inside():
+            result = await body()
+    except BaseException as error:
+        call.end(error)
+        raise
+    call.end()
+    return result
+
+
+def _schema(tool: BaseTool) -> dict[str, Any] | None:
+    declaration = tool._get_declaration()  # the only way to a tool's parameters
+    if declaration is None:
+        return None
+    if declaration.parameters is not None:
+        return declaration.parameters.model_dump(mode="json", by_alias=True, exclude_none=True)
+    return declaration.parameters_json_schema
+
+
+def schema_of_task(agent: BaseAgent) -> Callable[[], dict[str, Any] | None]:
+    return lambda: _schema(_TaskAgentTool(agent))
+
+
+def gated_node(node: BaseNode, line: Line) -> BaseNode:
+    """A tool that is a Workflow's node has no agent to call it, so it is a step of its own."""
+    if not isinstance(node, _ToolNode):
+        return node
+    tool = node.tool
+
+    class Gated(wrapt.ObjectProxy):  # type: ignore[type-arg]
+        async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:
+            def body() -> Awaitable[Any]:
+                return tool.run_async(args=args, tool_context=tool_context)
+
+            step = await line.start(node.name, tool_context.branch, None)
+            try:
+                return await _gate(step, tool, args, body, None)
+            finally:
+                step.end()
+                line.finished(step, tool_context.branch)
+
+    return node.model_copy(update={"tool": Gated(tool)})

@@ -1,0 +1,190 @@
+"""ADK uploads no telemetry unless an exporter is set up, so there is nothing to switch off."""
+
+import asyncio
+import copy
+import uuid
+from dataclasses import dataclass, replace
+from typing import Any
+
+from google.adk.agents import LlmAgent, RunConfig, SequentialAgent
+from google.adk.agents.run_config import StreamingMode
+from google.adk.apps import App
+from google.adk.models import BaseLlm, LlmResponse
+from google.adk.plugins import BasePlugin
+from google.adk.runners import Runner
+from google.adk.sessions import InMemorySessionService
+from google.adk.tools import AgentTool, FunctionTool
+from google.genai import types
+
+import hopguard
+from tests.frameworks.conformance import Driver
+from tests.frameworks.conformance.world import Call, Pass, Say
+
+
+def flatten(request):
+    yield "system", request.config.system_instruction or ""
+    for content in request.contents:
+        for part in content.parts:
+            if part.function_response:
+                yield "tool", str(part.function_response.response)
+            elif part.function_call:
+                yield "assistant", f"{part.function_call.name}({part.function_call.args})"
+            else:
+                yield "user" if content.role == "user" else "assistant", part.text or ""
+
+
+def parts(action):
+    def call(name, arguments):
+        return types.Part.from_function_call(name=name, args=arguments)
+
+    if isinstance(action, Say):
+        return [types.Part(text=action.text)]
+    if isinstance(action, Call):
+        return [call(action.tool, action.args)]
+    if isinstance(action, Pass):
+        return [
+            *parts(Say(action.task)),
+            call("transfer_to_agent", {"agent_name": action.receiver}),
+        ]
+    return [call(action.receiver, {"request": action.task})]
+
+
+class Scripted(BaseLlm):
+    """Its ``model`` is the agent's name."""
+
+    respond: Any
+
+    async def generate_content_async(self, llm_request, stream=False):
+        await asyncio.sleep(0)
+        turn = [p for a in self.respond(self.model, flatten(llm_request)) for p in parts(a)]
+        for part in turn if stream else ():
+            yield LlmResponse(
+                content=types.ModelContent([part.model_copy(deep=True)]), partial=True
+            )
+        yield LlmResponse(content=types.ModelContent(turn))
+
+
+class Hooks(BasePlugin):
+    def __init__(self, world):
+        super().__init__("hooks")
+        self.note = lambda what: world.hooked.append(what)
+
+    async def before_model_callback(self, **_):
+        self.note("model")
+
+    async def before_tool_callback(self, **_):
+        self.note("tool")
+
+
+def forget(callback_context, llm_request):
+    """ADK's own filters all keep the current turn, so apps that want less trim it like this."""
+    llm_request.contents = [
+        content
+        for content in llm_request.contents
+        if content.role == "model" or content.parts[0].function_response
+    ]
+
+
+def agent_of(world, name, confirm=(), **options):
+    spec = world.agents[name]
+    tools = [FunctionTool(world.tools[t], require_confirmation=t in confirm) for t in spec.tools]
+    return LlmAgent(
+        name=name,
+        model=Scripted(model=name, respond=lambda *call: world.respond(*call)),
+        **{"tools": tools, "before_model_callback": forget if spec.forgetful else None, **options},
+    )
+
+
+def runner_of(root, **options):
+    app = root if isinstance(root, App) else App(name="shop", root_agent=root, **options)
+    return Runner(app=app, session_service=InMemorySessionService(), auto_create_session=True)
+
+
+def message(text):
+    return types.UserContent(text)
+
+
+def approvals(events):
+    calls = [call for event in events for call in event.get_function_calls()]
+    return [
+        types.Part(function_response={"id": c.id, "name": c.name, "response": {"confirmed": True}})
+        for c in calls
+        if c.name == "adk_request_confirmation"
+    ]
+
+
+def answer(events):
+    said = [e for e in events if e.content and e.content.role == "model" and not e.partial]
+    return "".join(part.text or "" for part in said[-1].content.parts) if said else ""
+
+
+@dataclass
+class Served:
+    world: object
+    runner: Runner
+
+
+class GoogleADKDriver(Driver):
+    styles = ("sync", "async", "stream")
+
+    def team(self, world, *, hooks=False, stored=False, confirm=()):
+        def build(name):
+            placed.add(name)
+            spec = world.agents[name]
+            # An agent reaches its parent without being told to.
+            children = [build(child) for child in spec.passes_to if child not in placed]
+            agent = agent_of(world, name, confirm, sub_agents=children)
+            agent.tools += [AgentTool(build(worker)) for worker in spec.delegates_to]
+            return agent
+
+        placed = set()
+        plugins = [Hooks(world)] if hooks else []
+        return Served(world, runner_of(build(world.entry.name), plugins=plugins))
+
+    def pipeline(self, world):
+        steps = [agent_of(world, name) for name in world.agents]
+        return Served(world, runner_of(SequentialAgent(name="pipeline", sub_agents=steps)))
+
+    def instrument(self, app, guard):
+        return replace(app, runner=hopguard.instrument(app.runner, guard))
+
+    def run(self, app, text, style, conversation=None):
+        if style != "sync":
+            return asyncio.run(self.arun(app, text, style, conversation))
+        where = {"user_id": "user", "session_id": conversation or uuid.uuid4().hex}
+        events = list(app.runner.run(new_message=message(text), **where))
+        while approved := approvals(events):
+            app.world.hooked.append("paused")
+            events = list(app.runner.run(new_message=message(approved), **where))
+        return answer(events)
+
+    async def arun(self, app, text, style="async", conversation=None):
+        mode = StreamingMode.SSE if style == "stream" else StreamingMode.NONE
+        options = {
+            "user_id": "user",
+            "session_id": conversation or uuid.uuid4().hex,
+            "run_config": RunConfig(streaming_mode=mode),
+        }
+        events = [e async for e in app.runner.run_async(new_message=message(text), **options)]
+        while approved := approvals(events):
+            app.world.hooked.append("paused")
+            resumed = app.runner.run_async(new_message=message(approved), **options)
+            events = [event async for event in resumed]
+        return answer(events)
+
+    def run_many(self, app, texts, style):
+        async def everyone():
+            return await asyncio.gather(*(self.arun(app, text, style) for text in texts))
+
+        return super().run_many(app, texts, style) if style == "sync" else asyncio.run(everyone())
+
+    def run_copies(self, app, text, style):
+        shallow = copy.copy(app.runner)
+        shallow.agent = app.runner.agent.clone()
+        for runner in (shallow, copy.deepcopy(app.runner)):
+            self.run(Served(app.world, runner), text, style)
+        asyncio.run(app.runner.run_debug(text, quiet=True))
+        return 3
+
+
+driver = GoogleADKDriver()
