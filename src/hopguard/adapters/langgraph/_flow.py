@@ -1,0 +1,244 @@
+"""Follows control through graphs and nodes, and starts an agent wherever it reaches one.
+
+A node shows itself to be an agent only by calling a model. So each node is handed the agents
+that control came from, and either takes over from them or passes them on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from hopguard.adapters import AgentRun, ToolRun
+from hopguard.adapters.langgraph import _shape
+from hopguard.adapters.langgraph._hooks import now
+from hopguard.adapters.langgraph._watch import Frame, Member, Path, Trails, Watch
+
+
+class Level:
+    """One run of one graph: the outermost, a subgraph, or a graph called by a tool.
+
+    A ``@task`` of the functional API is a level with one node and no graph.
+    """
+
+    def __init__(self, watch: Watch, graph: Any, frame: Frame | None, task: str) -> None:
+        self.watch = watch
+        self.graph = graph
+        self.task = task
+        self.host = host = frame.node if frame else None
+        self.prebuilt = _shape.is_prebuilt_agent(graph)
+        self.path: Path = host.path if host else ()
+        self.prefix = host.name if host else ""  # of its nodes' names
+        self.under: AgentRun | ToolRun | None = None
+        self.said: Any = None
+        self.caller: Member | None = None  # the agent that it runs under
+        self.owner: Member | None = None  # the declared agent that its other nodes are part of
+        self.member: Member | None = None  # the agent that the whole graph is
+        self.started: list[Member] = []
+        self.last: Trails = {}
+        self.exits: Trails = {}
+        self.pending: dict[Hashable, list[tuple[int, str, Trails]]] = {}
+        self.inline = False  # control flows in from its host, and back out
+        if frame is not None and frame.tool is not None:
+            self.path += (frame.tool_name,)
+            self.prefix = (graph and _shape.own_name(graph)) or frame.tool_name
+            self.under, self.said, self.caller = frame.tool, frame.arguments, frame.node.actor()
+        elif host is not None and host.member is not None:
+            self.under, self.caller = host.member.agent, host.member
+            self.owner = host.member if host.declared else None
+        elif host is not None:
+            outer, self.inline = host.level, True
+            self.under, self.said, self.caller = outer.under, outer.said, outer.caller
+            self.owner, self.started, self.last = outer.owner, outer.started, host.onward()
+        if graph is None and host is not None:
+            self.prefix = host.level.prefix
+        self.entry = self.last
+
+    async def begin(self, blocking: bool) -> None:
+        if not self.prebuilt:
+            return
+        name, owner = _shape.own_name(self.graph), self.owner
+        if owner and (name in (None, owner.agent.name) or not (self.inline or self._knows(name))):
+            self.member = owner
+        else:
+            name = name or self.prefix or self.graph.name
+            self.member = await self.seat(name, (*self.path, name), self.entry, blocking, True)
+            self.last = {self.member: False}
+
+    def finish(self, error: BaseException | None) -> None:
+        if self.inline and self.host is not None:
+            # How an agent found its way out of a subgraph is no choice of a receiver.
+            left = (self.exits or self.last).items()
+            self.host.passed({member: chosen and member in self.entry for member, chosen in left})
+        elif self.host is not None:
+            for member in self.started[::-1]:
+                member.agent.end(error)
+
+    def note_waiting(self) -> None:
+        """Record the nodes that were due to run when the graph stopped."""
+        for arrivals in list(self.pending.values()):
+            for _, target, trails in arrivals:
+                self.watch.wait_at((*self.path, target), trails)
+
+    def expect(self, key: Hashable, step: int, target: str, trails: Trails) -> None:
+        self.pending.setdefault(key, []).append((step, target, trails))
+
+    def arrivals(self, key: Hashable, step: int, *, one: bool) -> Trails | None:
+        """Take what earlier steps sent to a node. ``one`` is for a `Send`, which is one task."""
+        sent = self.pending.get(key, [])
+        due: list[Trails] = []
+        while sent and sent[0][0] < step and not (one and due):
+            due.append(sent.pop(0)[2])
+        if not sent:
+            self.pending.pop(key, None)
+        return merge(due) if due else None
+
+    async def reseat(self, path: Path, blocking: bool) -> Trails | None:
+        """After a pause, put back in control the agent that was so at ``path``."""
+        watch = self.watch
+        # Several `Send` tasks may wait at one node, but a @task that is called again is new.
+        seat = watch.seats.pop(path, None) if self.graph is None else watch.seats.get(path)
+        if seat is None:
+            return None
+        key = seat.name, seat.home
+        if key not in watch.reseated:
+            watch.reseated[key] = await self.seat(seat.name, seat.home, {}, blocking)
+        return {watch.reseated[key]: seat.chosen}
+
+    async def seat(
+        self, name: str, home: Path, trails: Trails, blocking: bool, afresh: bool = False
+    ) -> Member:
+        """Give an agent control. ``afresh`` means that it starts on a new list of messages."""
+        run = self.watch.run
+        others = [member for member in trails if member.home != home]
+        sender = max(others or trails, key=lambda m: (trails[m], _hop(m)), default=None)
+        how: dict[str, Any] = {"under": self.under, "task": self.task, "said": self.said}
+        if sender is not None:
+            for member in others:
+                if member is not sender:  # at a join, each sender's own choice is checked
+                    if trails[member] and not member.stand_in:
+                        _hand_off(member, name, {})
+                    member.agent.end()
+            fixed = sender.stand_in or not trails[sender]
+            ask = None if fixed else next((a for a in sender.asks if a.target in home), None)
+            if not others and not (ask and ask.stock):
+                if sender.agent in run.agents and not (afresh and sender.said):
+                    return sender
+            elif ask is not None:
+                sender.asks.remove(ask)
+                _hand_off(sender, name, ask.arguments)
+            elif not fixed and sender.agent.name == name:  # a namesake elsewhere in the graph
+                _hand_off(sender, name, {})
+            task = sender.said[0] if sender.said else ""
+            how = {"after": sender.agent, "fixed": fixed, "task": task, "said": sender.said}
+        agent = run.start_agent(name, **how) if blocking else await run.astart_agent(name, **how)
+        member = self.watch.latest = Member(agent, home)
+        self.started.append(member)
+        return member
+
+    def reachable(self) -> list[str]:
+        """The nodes of this graph and of those around it."""
+        own = [] if self.prebuilt or self.graph is None else _shape.node_names(self.graph)
+        return [*own, *(self.host.level.reachable() if self.host else ())]
+
+    def _knows(self, name: str | None) -> bool:
+        return name is not None and self.watch.run.knows(name)
+
+
+class Node:
+    """One run of one node."""
+
+    def __init__(self, level: Level, label: str, trails: Trails) -> None:
+        self.level = level
+        self.watch = level.watch
+        self.label = label
+        self.path = (*level.path, label)
+        self.name: str = f"{level.prefix}/{label}" if level.prefix else label
+        self.trails = trails
+        self.member: Member | None = level.member
+        self.declared: bool = False
+        self.has_passed = False
+        self.last_read: list[Any] = []
+
+    async def begin(self, blocking: bool) -> None:
+        """Start a node that the guard knows by name at once: it may call no model that we see."""
+        level, knows = self.level, self.watch.run.knows
+        if level.prebuilt or _shape.is_plumbing(level.graph, self.label):
+            return
+        name = next(filter(knows, (self.label, self.name)), None)
+        if name is not None:
+            self.name, self.declared = name, True
+            if level.owner is not None and level.owner.agent.name == name:
+                self.member = level.owner
+            else:
+                self.member = await level.seat(name, self.path, self.trails, blocking)
+
+    def reader(self) -> Member | None:
+        """Return the agent whose model this node calls. Middleware's own calls have none."""
+        level = self.level
+        if level.prebuilt and not _shape.is_model_node(level.graph, self.label):
+            return None
+        member = self._take_over()
+        member.stand_in = False
+        return member
+
+    def actor(self) -> Member:
+        """Return the agent that answers for what this node does: itself, or the last before it."""
+        with self.watch.lock:
+            found = self.member or next(iter(self.trails), None) or self.level.caller
+            if found is None:
+                found = self._take_over()
+                found.stand_in = True
+            return found
+
+    def onward(self) -> Trails:
+        """Where control comes from for what this node calls. Its code picks each next one."""
+        return dict.fromkeys(self.trails, True) if self.has_passed else self.trails
+
+    def passed(self, trails: Trails) -> None:
+        self.trails, self.has_passed = trails, True
+
+    def outgoing(self) -> Trails:
+        if self.member is None:
+            return self.trails
+        return {} if self.member is self.level.owner else {self.member: False}
+
+    def _take_over(self) -> Member:
+        # An agent that starts here is not declared, so it has no `echo` to wait for.
+        with self.watch.lock:
+            if self.member is None:
+                level = self.level
+                self.member = level.owner or now(
+                    level.seat(self.name, self.path, self.trails, True)
+                )
+            return self.member
+
+
+def merge(arrivals: Iterable[Trails]) -> Trails:
+    """Join branches. Of several runs of one agent, the one that has come furthest goes on."""
+    best: dict[Path, tuple[Member, bool]] = {}
+    for trails in arrivals:
+        for member, chosen in trails.items():
+            rival = best.setdefault(member.home, (member, chosen))
+            if rival[0] is member:
+                best[member.home] = member, chosen or rival[1]
+            elif (chosen, _hop(member)) > (rival[1], _hop(rival[0])):
+                best[member.home] = member, chosen
+                rival[0].agent.end()
+            else:
+                member.agent.end()
+    return dict(best.values())
+
+
+def _hop(member: Member) -> int:
+    return member.agent.package.hop
+
+
+def _hand_off(sender: Member, receiver: str, arguments: dict[str, Any]) -> None:
+    sender.agent.hand_off(
+        receiver,
+        reachable=[receiver],
+        reason=str(arguments.get("reason") or ""),
+        task=sender.said[0] if sender.said else "",
+        context=arguments,
+    )

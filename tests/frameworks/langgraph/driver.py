@@ -1,0 +1,206 @@
+import asyncio
+import copy
+import json
+import os
+import uuid
+from dataclasses import dataclass, replace
+from typing import Any
+
+os.environ["LANGSMITH_TRACING"] = os.environ["LANGSMITH_TRACING_V2"] = "false"
+
+from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.tools import StructuredTool, tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command
+from langgraph_supervisor import create_supervisor
+from langgraph_swarm import create_handoff_tool, create_swarm
+
+import hopguard
+from tests.frameworks.conformance import Driver
+from tests.frameworks.conformance.world import Call, Delegate, Pass, Say
+
+ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
+
+
+class Model(BaseChatModel):
+    """Answers as the world's script for one agent says."""
+
+    world: Any
+    agent: str
+    supervises: bool = False
+
+    @property
+    def _llm_type(self):
+        return "scripted"
+
+    def bind_tools(self, tools, **_):
+        return self
+
+    def _reply(self, messages):
+        seen = [(ROLES.get(m.type, m.type), str(m.text)) for m in messages]
+        text, calls = "", []
+        for action in self.world.respond(self.agent, seen):
+            if isinstance(action, Say):
+                text = action.text
+            elif isinstance(action, Call):
+                calls.append((action.tool, action.args))
+            elif isinstance(action, Pass) or self.supervises:
+                text = action.task
+                calls.append((f"transfer_to_{action.receiver}", {}))
+            elif isinstance(action, Delegate):
+                calls.append((action.receiver, {"task": action.task}))
+        return text, [{"name": n, "args": args, "id": uuid.uuid4().hex} for n, args in calls]
+
+    def _generate(self, messages, stop=None, run_manager=None, **_):
+        text, calls = self._reply(messages)
+        return ChatResult(generations=[ChatGeneration(message=AIMessage(text, tool_calls=calls))])
+
+    def _stream(self, messages, stop=None, run_manager=None, **_):
+        text, calls = self._reply(messages)
+        parts = [{**c, "args": json.dumps(c["args"]), "index": i} for i, c in enumerate(calls)]
+        yield ChatGenerationChunk(message=AIMessageChunk(text[:4]))
+        yield ChatGenerationChunk(message=AIMessageChunk(text[4:], tool_call_chunks=parts))
+
+
+class Hooks(AgentMiddleware):
+    def __init__(self, world):
+        self.world = world
+
+    def before_model(self, state, runtime):
+        self.world.hooked.append("model")
+
+    def wrap_tool_call(self, request, handler):
+        self.world.hooked.append("tool")
+        return handler(request)
+
+    async def awrap_tool_call(self, request, handler):
+        return await self.wrap_tool_call(request, handler)
+
+
+class Forget(AgentMiddleware):
+    def wrap_model_call(self, request, handler):
+        kept = [m for m in request.messages if not isinstance(m, HumanMessage)]
+        return handler(request.override(messages=kept))
+
+    async def awrap_model_call(self, request, handler):
+        return await self.wrap_model_call(request, handler)
+
+
+def ask(text):
+    return {"messages": [{"role": "user", "content": text}]}
+
+
+def as_tool(agent):
+    def call(task: str) -> str:
+        return agent.invoke(ask(task))["messages"][-1].text
+
+    async def acall(task: str) -> str:
+        return (await agent.ainvoke(ask(task)))["messages"][-1].text
+
+    return StructuredTool.from_function(call, acall, agent.name, f"Ask {agent.name}.")
+
+
+def build_agent(world, name, *, hooks=False, confirm=(), extra=(), middleware=(), **options):
+    spec, middleware = world.agents[name], [*middleware]
+    tools = [*(tool(world.tools[n]) for n in spec.tools), *extra]
+    tools += [create_handoff_tool(agent_name=n) for n in spec.passes_to]
+    tools += [as_tool(build_agent(world, n, confirm=confirm)) for n in spec.delegates_to]
+    if hooks:
+        middleware.append(Hooks(world))
+    if spec.forgetful:
+        middleware.append(Forget())
+    if confirm:
+        middleware.append(HumanInTheLoopMiddleware(dict.fromkeys(confirm, True)))
+    model = Model(world=world, agent=name)
+    return create_agent(model, tools, name=name, middleware=middleware, **options)
+
+
+@dataclass
+class App:
+    world: object
+    graph: object
+
+
+APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
+
+
+class LangGraphDriver(Driver):
+    styles = ("sync", "async", "stream", "astream")
+
+    def team(self, world, *, hooks=False, stored=False, confirm=()):
+        delegates = {name for spec in world.agents.values() for name in spec.delegates_to}
+        agents = [
+            build_agent(world, name, hooks=hooks, confirm=confirm)
+            for name in world.agents
+            if name not in delegates
+        ]
+        swarm = create_swarm(agents, default_active_agent=world.entry.name)
+        return App(world, swarm.compile(InMemorySaver() if stored or confirm else None))
+
+    def pipeline(self, world):
+        builder = StateGraph(MessagesState)
+        builder.add_sequence([(name, build_agent(world, name)) for name in world.agents])
+        return App(world, builder.add_edge(START, world.entry.name).compile())
+
+    def supervisor(self, world):
+        boss = world.entry
+        workers = [build_agent(world, name) for name in boss.delegates_to]
+        model = Model(world=world, agent=boss.name, supervises=True)
+        return App(
+            world, create_supervisor(workers, model=model, supervisor_name=boss.name).compile()
+        )
+
+    def instrument(self, app, guard):
+        return replace(app, graph=hopguard.instrument(app.graph, guard))
+
+    def run(self, app, text, style, conversation=None):
+        config = {"configurable": {"thread_id": conversation or uuid.uuid4().hex}}
+        state = self.once(app.graph, ask(text), style, config)
+        while "__interrupt__" in state:
+            app.world.hooked.append("paused")
+            state = self.once(app.graph, APPROVE, style, config)
+        return state["messages"][-1].text
+
+    def once(self, graph, given, style, config=None):
+        if style == "sync":
+            return graph.invoke(given, config)
+        if style == "stream":
+            return last_state(graph.stream(given, config, stream_mode=["messages", "values"]))
+        return asyncio.run(self.aonce(graph, given, style, config))
+
+    async def aonce(self, graph, given, style, config=None):
+        if style == "async":
+            return await graph.ainvoke(given, config)
+        stream = graph.astream(given, config, stream_mode=["messages", "values"])
+        return last_state([chunk async for chunk in stream])
+
+    def run_many(self, app, texts, style):
+        async def everyone():
+            return await asyncio.gather(*(self.aonce(app.graph, ask(t), style) for t in texts))
+
+        if style in ("sync", "stream"):
+            return super().run_many(app, texts, style)
+        return [state["messages"][-1].text for state in asyncio.run(everyone())]
+
+    def run_copies(self, app, text, style):
+        graph = app.graph
+        copies = [graph.with_config(tags=["x"]), graph.copy(), copy.copy(graph), graph.with_retry()]
+        for made in copies:
+            self.once(made, ask(text), style)
+        if style in ("sync", "stream"):
+            graph.batch([ask(text), ask(text)])
+        else:
+            asyncio.run(graph.abatch([ask(text), ask(text)]))
+        return len(copies) + 2
+
+
+def last_state(chunks):
+    return [value for mode, value in chunks if mode == "values"][-1]
+
+
+driver = LangGraphDriver()
