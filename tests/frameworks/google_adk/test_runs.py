@@ -1,6 +1,7 @@
 """Sessions, pauses, runs that end early, runs inside runs, and what `instrument` takes."""
 
 import asyncio
+import gc
 import logging
 from contextlib import aclosing
 
@@ -8,6 +9,7 @@ import pytest
 from google.adk.agents import BaseAgent, LiveRequestQueue, SequentialAgent
 from google.adk.apps import App, ResumabilityConfig
 from google.adk.runners import Runner
+from google.adk.telemetry import _instrumentation
 from opentelemetry import trace
 
 import hopguard
@@ -132,6 +134,42 @@ def test_an_abandoned_stream_ends_its_request(how, spans, quiet):
         asyncio.run(main())
     (workflow,) = [s for s in spans.get_finished_spans() if s.name == "invoke_workflow support"]
     assert workflow.attributes["hopguard.path"] == "triage > billing"
+
+
+def test_a_program_may_end_at_the_final_response(spans, quiet):
+    async def main():
+        async for event in runner.run_async(new_message=message(REQUEST), **WHERE):
+            if event.is_final_response():
+                return event.author
+
+    runner = team(handoff()).runner
+    assert asyncio.run(main()) == "billing"
+    gc.collect()
+    assert "invoke_workflow support" in [s.name for s in spans.get_finished_spans()]
+
+
+def test_the_apps_loop_may_stop_each_run_at_its_final_response():
+    async def main():
+        with guard.request(REQUEST):
+            for app in apps * 10:
+                async for event in app.runner.run_async(new_message=message("Yours."), **WHERE):
+                    if event.is_final_response():
+                        break
+
+    world, guard = World(Agent("a"), Agent("b")), make_guard(max_total_hops=5)
+    apps = [guarded(world, agent_of(world, name), guard) for name in "ab"]
+    with pytest.raises(HopLimitExceeded, match="max_total_hops=5"):
+        asyncio.run(main())
+
+
+def test_adks_own_metrics_still_find_their_agent():
+    def read_records() -> str:
+        found.append(_instrumentation._agent_invocation_scope().agent_name)
+        return "3 rows"
+
+    world, found = handoff(Call("read_records")), []
+    serve(world, desk(world, tools=[read_records]))
+    assert found == ["billing"]
 
 
 def test_cancellation_passes_through_and_ends_the_request(spans, quiet):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Generator, Iterator
-from contextlib import aclosing, closing, contextmanager
+from contextlib import closing, contextmanager
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
@@ -15,7 +15,7 @@ from google.adk.plugins import BasePlugin
 from google.adk.runners import Runner
 from opentelemetry import trace
 
-from hopguard import ConfigurationError, Guard
+from hopguard import ConfigurationError, Guard, Violation
 from hopguard.adapters import Run, current_tools
 from hopguard.adapters.google_adk._here import HERE, Here, holding, within
 from hopguard.adapters.google_adk._lines import Line
@@ -79,13 +79,40 @@ class Invocation:
         self.closed = True
         self._run.close(error)
 
-    async def events(self, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
-        async with aclosing(within(self.enter, events)) as stream:
-            async for event in stream:
-                # ADK first reports an exception as a final event, where many callers stop reading.
-                if self._here is not None:
-                    self._run.check()
-                yield event
+    def check(self) -> None:
+        if self._here is not None:
+            self._run.check()
+
+
+class Stream(AsyncGenerator[Event, None]):
+    """A run's events.
+
+    Callers often drop the stream at the final response. Being no generator itself, this then
+    leaves ADK's own to be finalised just as it is without a guard.
+    """
+
+    def __init__(self, invocation: Invocation, events: AsyncGenerator[Event, None]) -> None:
+        self._invocation = invocation
+        self._events = events
+
+    async def asend(self, value: None) -> Event:
+        with self._invocation.enter():
+            event = await self._events.asend(value)
+        try:
+            # ADK first reports an exception as a final response, where a caller may stop reading.
+            self._invocation.check()
+        except Violation:
+            await self.aclose()
+            raise
+        return event
+
+    async def athrow(self, *error: Any) -> Event:
+        with self._invocation.enter():
+            return await self._events.athrow(*error)
+
+    async def aclose(self) -> None:
+        with self._invocation.enter():
+            await self._events.aclose()
 
 
 _INVOCATION: ContextVar[Invocation | None] = ContextVar("hopguard.invocation", default=None)
@@ -130,9 +157,9 @@ def run_async(wrapped: Any, runner: Runner, args: Any, kwargs: Any) -> Any:
     events = wrapped(*args, **kwargs)
     if (invocation := _FROM_SYNC.get()) is not None and invocation.runner is runner:
         _FROM_SYNC.set(None)
-        return invocation.events(events)
+        return Stream(invocation, events)
     if (guard := _guard_for(runner)) is not None:
-        return Invocation(runner, guard, kwargs).events(events)
+        return Stream(Invocation(runner, guard, kwargs), events)
     return _apart(events)
 
 
