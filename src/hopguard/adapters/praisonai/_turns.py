@@ -1,0 +1,100 @@
+"""Who is in control here: an agent, one of its tool calls, or a team between its steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from hopguard.adapters import AgentRun, Run
+
+
+class Halt(BaseException):
+    """Carries an error through the framework, which would retry or swallow an ``Exception``."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+@contextmanager
+def halting() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Halt(error) from None
+
+
+@contextmanager
+def unwrapping() -> Iterator[None]:
+    try:
+        yield
+    except Halt as halt:
+        error = halt.error
+    else:
+        return
+    raise error
+
+
+class Frame:
+    """Something that a run's code is inside of."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def turn_of(self, agent: Any) -> Turn | None:
+        """Return the turn that this is, or is a tool call of, if it is ``agent``'s."""
+        return None
+
+    @contextmanager
+    def here(self) -> Iterator[None]:
+        token = HERE.set(self)
+        try:
+            yield
+        finally:
+            HERE.reset(token)
+
+
+HERE: ContextVar[Frame | None] = ContextVar("hopguard.praisonai", default=None)
+
+
+def turn_of(agent: Any) -> Turn | None:
+    here = HERE.get()
+    return here.turn_of(agent) if here else None
+
+
+class Steps(Frame):
+    """A running team or flow."""
+
+    last: AgentRun | None = None  # the step that finished last
+    ended = False
+
+
+class Turn(Frame):
+    """One agent's work on one prompt, however many of its own methods that goes through."""
+
+    def __init__(self, agent: Any, running: AgentRun, *, entry: bool) -> None:
+        super().__init__(running.run)
+        self.agent = agent
+        self.running = running
+        self.entry = entry  # the app itself called it, so its history is the user's
+        self.prompt = ""
+        self.has_read = False
+        self.failure: Exception | None = None  # met in a tool call, where it can't be raised
+
+    def turn_of(self, agent: Any) -> Turn | None:
+        return self if agent is self.agent else None
+
+    @property
+    def ended(self) -> bool:
+        return self.running not in self.run.agents
+
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        with self.here(), self.running.inside():
+            yield
+
+    def check(self) -> None:
+        self.run.check()
+        if self.failure is not None:
+            raise self.failure

@@ -1,0 +1,187 @@
+import asyncio
+import atexit
+import copy
+import os
+import tempfile
+
+from tests.frameworks.praisonai import provider
+
+home = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+atexit.register(home.cleanup)
+os.environ.update(
+    PRAISONAI_TELEMETRY_DISABLED="true",
+    PRAISONAI_HOME=home.name,
+    LITELLM_LOCAL_MODEL_COST_MAP="True",
+    OPENAI_API_KEY="none",
+    OPENAI_API_BASE=provider.server.url,
+    OPENAI_BASE_URL=provider.server.url,
+    # PraisonAI makes a new HTTP client for each call, which would load every root certificate.
+    SSL_CERT_DIR=home.name,
+)
+os.environ.pop("SSL_CERT_FILE", None)
+
+from praisonaiagents import Agent, AgentFlow, handoff  # noqa: E402
+from praisonaiagents.agent.handoff import HandoffConfig, HandoffToolPolicy  # noqa: E402
+from praisonaiagents.approval import ApprovalDecision  # noqa: E402
+from praisonaiagents.hooks import wrap_model_call, wrap_tool_call  # noqa: E402
+
+from tests.frameworks.conformance import Driver  # noqa: E402
+from tests.frameworks.conformance.world import Call, Delegate, Pass, Say  # noqa: E402
+
+SHARED_HISTORY = {
+    "test_fifty_concurrent_requests_share_nothing": (
+        "An Agent keeps one chat history for all its callers, so PraisonAI itself shows each "
+        "user's text to the next. Each user needs agents of their own."
+    )
+}
+ONE_ROUND = "PraisonAI gives a streaming entry agent one round of tool calls."
+LOST_ROUND = "PraisonAI drops the tool calls in every second answer of an async entry agent."
+SENT_TWICE = "PraisonAI itself sends each prompt twice on this path."
+
+
+def script(world, name):
+    def respond(messages):
+        text, calls = "", []
+        for action in world.respond(name, messages):
+            if isinstance(action, Say):
+                text = action.text
+            elif isinstance(action, Call):
+                calls.append((action.tool, action.args))
+            elif isinstance(action, Pass):
+                calls.append((f"transfer_to_{action.receiver}", {}))
+            elif isinstance(action, Delegate):
+                calls.append((f"invoke_{action.receiver}", {"task": action.task}))
+        return text, calls
+
+    return respond
+
+
+def forget(data):
+    data.messages = [{"role": "user", "content": "Carry on."}]
+    return data
+
+
+def own_hooks(world):
+    @wrap_model_call
+    def model(request, call_next):
+        world.hooked.append("model")
+        return call_next(request)
+
+    @wrap_tool_call
+    def tool(request, call_next):
+        world.hooked.append("tool")
+        return call_next(request)
+
+    return [model, tool]
+
+
+class Human:
+    """PraisonAI waits for an approval inside the run."""
+
+    def __init__(self, world, tools):
+        self.world, self.tools = world, tools
+
+    def request_approval_sync(self, request):
+        if request.tool_name in self.tools:
+            self.world.hooked.append("paused")
+        return ApprovalDecision(approved=True)
+
+    async def request_approval(self, request):
+        return self.request_approval_sync(request)
+
+
+def connect(sender, *handoffs):
+    """The constructor takes only agents that exist already, so it can't make a cycle."""
+    sender.handoffs = list(handoffs)
+    sender._process_handoffs()
+
+
+class PraisonAIDriver(Driver):
+    """Through the OpenAI client, which PraisonAI uses for a bare model name."""
+
+    styles = ("sync", "async", "stream")
+    passes_by = "delegation"
+    gaps = {  # noqa: RUF012
+        **SHARED_HISTORY,
+        "test_the_gate_holds_in_the_entry_agent[stream]": ONE_ROUND,
+        "test_a_supervisor_of_four_is_untouched[stream]": ONE_ROUND,
+        "test_a_loop_of_delegations_stops[stream]": ONE_ROUND,
+    }
+
+    def model(self, respond):
+        return provider.model(respond)
+
+    def build(self, world, **options):
+        built = {
+            name: Agent(
+                name=name,
+                instructions=f"You are {name}.",
+                model=self.model(script(world, name)),
+                tools=[world.tools[tool] for tool in spec.tools],
+                **options,
+            )
+            for name, spec in world.agents.items()
+        }
+        for name, spec in world.agents.items():
+            built[name].tools += [built[worker].as_tool() for worker in spec.delegates_to]
+            transfers = [
+                handoff(
+                    built[receiver],
+                    input_filter=forget if world.agents[receiver].forgetful else None,
+                    config=HandoffConfig(tool_policy=HandoffToolPolicy(mode="passthrough")),
+                )
+                for receiver in spec.passes_to
+            ]
+            connect(built[name], *transfers)
+        return list(built.values())
+
+    def team(self, world, *, hooks=False, stored=False, confirm=()):
+        # An agent always keeps its conversation, so `stored` needs nothing.
+        options = {"hooks": own_hooks(world)} if hooks else {}
+        if confirm:
+            options["approval"] = {"backend": Human(world, confirm), "all_tools": True}
+        return self.build(world, **options)[0]
+
+    def pipeline(self, world):
+        return AgentFlow(steps=self.build(world))
+
+    def run(self, app, text, style, conversation=None):
+        if style == "async":
+            answer = asyncio.run(app.astart(text))
+        elif isinstance(app, AgentFlow):
+            answer = app.run(text, stream=style == "stream")
+        elif style == "stream":
+            answer = "".join(app.start(text, stream=True))
+        else:
+            answer = app.start(text)
+        return answer["output"] if isinstance(app, AgentFlow) else answer
+
+    def run_copies(self, app, text, style):
+        billing = app.handoffs[0].agent
+        copies = [app.clone_for_channel(), copy.copy(app), copy.deepcopy(app)]
+        for clone in copies:
+            # The copies share the receiver, and two of them hand off from the original's history.
+            app.chat_history, billing.chat_history = [{"role": "user", "content": text}], []
+            self.run(clone, text, style)
+        return len(copies)
+
+
+class LiteLLMDriver(PraisonAIDriver):
+    """Through LiteLLM, which it uses for a model named with its provider."""
+
+    gaps = {  # noqa: RUF012
+        **SHARED_HISTORY,
+        "test_the_gate_holds_in_the_entry_agent[async]": LOST_ROUND,
+        "test_a_supervisor_of_four_is_untouched[async]": LOST_ROUND,
+        "test_a_loop_of_delegations_stops[async]": LOST_ROUND,
+        "test_a_loop_that_varies_and_calls_tools_stops_at_the_limits[async]": LOST_ROUND,
+        "test_the_receiver_gets_them_at_each_model_call": SENT_TWICE,
+        "test_a_pause_for_approval_is_no_hop": SENT_TWICE,
+        "test_the_apps_own_hooks_still_run": "PraisonAI runs no model hook on this path.",
+    }
+
+    def model(self, respond):
+        return f"openai/{provider.model(respond)}"
+
+
+driver = PraisonAIDriver()
