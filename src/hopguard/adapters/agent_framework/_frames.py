@@ -1,0 +1,151 @@
+"""Where the running code stands in a guarded run, and so what an agent started there follows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from agent_framework import AgentExecutor, Executor, RawAgent, observability
+from opentelemetry import trace
+from opentelemetry.trace import Span
+
+from hopguard import Guard
+from hopguard.adapters import AgentRun, Run, ToolRun, current_runs, current_tools
+
+
+def framework_span() -> Span | None:
+    """Return the span that the framework has just opened, unless its tracing is off."""
+    span = trace.get_current_span()
+    return span if observability.OBSERVABILITY_SETTINGS.ENABLED and span.is_recording() else None
+
+
+class Watch:
+    """One guarded run, with every workflow and agent that runs inside it."""
+
+    run: Run
+
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
+        self.is_open = False
+        self.on_first_input: Callable[[list[str]], None] | None = None
+        self._spans = ExitStack()
+
+    def prepare(self, words: list[str], resume: str | None = None) -> None:
+        *earlier, text = words or [""]
+        self.run = Run(self.guard, text, earlier=earlier, resume=resume)
+        self.run.state = self
+
+    def open(self, span: Span | None = None) -> None:
+        self.run.open(span, hold=True)
+        self.is_open = True
+        self.keep_open(span)
+
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        """Enter the run, and keep the framework's span as the parent of what follows."""
+        span = framework_span()
+        with self.run.inside():
+            parent = span or trace.get_current_span()
+            with trace.use_span(parent, record_exception=False, set_status_on_exception=False):
+                yield
+
+    def keep_open(self, span: Span | None) -> None:
+        """Put off the framework's ending of a span that is written on when the run closes."""
+        if span is not None:
+            end = span.end
+            with suppress(AttributeError):
+                span.end = lambda end_time=None: None  # type: ignore[method-assign]
+                self._spans.callback(end)
+
+    def close(self, error: BaseException | None) -> None:
+        if self.is_open:
+            self.is_open = False
+            with self._spans:
+                self.run.close(error)
+
+
+@dataclass(eq=False)
+class Visit:
+    """One run of one agent."""
+
+    agent: AgentRun
+    session: object = None
+    can_hand_off: bool = False
+    answer: str = ""
+    twin_calls: bool = False  # its model's last turn made the same call more than once
+
+
+@dataclass(eq=False)
+class Frame:
+    """A running workflow, executor, agent or tool."""
+
+    watch: Watch
+    name: str = ""
+    under: AgentRun | ToolRun | None = None  # what an agent with nobody to follow is a delegate of
+    last: Visit | None = None  # the agent that the next one here follows
+    visit: Visit | None = None  # the agent in control; any that starts here is its delegate
+    executor: Executor | None = None
+    # A workflow's: the last agent behind each executor's messages, the latest executor last.
+    senders: dict[str, Visit | None] = field(default_factory=dict)
+    ended: bool = False
+
+    @property
+    def is_live(self) -> bool:
+        """False in work left running, and in a new ``guard.request``: it may be another user's."""
+        return not self.ended and self.watch.is_open and self.watch.run in current_runs()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _FRAME.set(self)
+        try:
+            yield
+        finally:
+            with suppress(ValueError):  # left from another context, as by the garbage collector
+                _FRAME.reset(token)
+
+    @property
+    def own_agent(self) -> RawAgent[Any] | None:
+        """The agent that this executor is there to run. Any other call is its middleware's."""
+        agent = self.executor.agent if isinstance(self.executor, AgentExecutor) else None
+        return agent if isinstance(agent, RawAgent) else None
+
+    def executor_is(self, kind: str) -> bool:
+        """By the class's name, since the orchestrations package need not be installed."""
+        return any(base.__name__ == kind for base in type(self.executor).__mro__)
+
+    def arrival(self, given: str, *, by_handoff: bool = False) -> dict[str, Any]:
+        """Return the arguments of ``start_agent`` for an agent that starts here."""
+        if self.visit is not None:
+            said = None if self.visit.twin_calls else given
+            return {"under": self.under, "task": given, "said": said}
+        if self.last is None:
+            return {"under": self.under, "task": given}
+        answer = self.last.answer
+        # A loop over items may give the same answer to each, so the input counts as said too.
+        words = answer if by_handoff else [answer, given]
+        how = {"fixed": not by_handoff, "task": answer, "said": words}
+        return {"after": self.last.agent, **how}
+
+    def in_control(self, given: str = "") -> Visit:
+        """An executor that itself calls a model or a tool is an agent from then on."""
+        if self.visit is None:
+            self.visit = Visit(self.watch.run.start_agent(self.name, **self.arrival(given)))
+            self.under = self.visit.agent
+        return self.visit
+
+
+_FRAME: ContextVar[Frame | None] = ContextVar("hopguard.agent_framework", default=None)
+
+
+def current_frame() -> Frame | None:
+    if (frame := _FRAME.get()) is not None:
+        return frame
+    # In a thread pool, only the guard's own context has come along.
+    for tool in current_tools():
+        if isinstance(watch := tool.agent.run.state, Watch):
+            return Frame(watch, under=tool, visit=Visit(tool.agent))
+    watches = (run.state for run in current_runs() if isinstance(run.state, Watch))
+    return next((Frame(watch, watch.guard.name) for watch in watches), None)

@@ -1,0 +1,93 @@
+"""Finds the user's words for a workflow's run: a first turn, a later one, or a pause's end."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from agent_framework import Message, Workflow, WorkflowRunState
+
+from hopguard import Guard
+from hopguard.adapters.agent_framework._frames import Watch, framework_span
+from hopguard.adapters.agent_framework._messages import is_broadcast, words_in
+
+_STATE_KEY = "_hopguard"
+
+
+class WorkflowWatch(Watch):
+    """Keeps the words in the workflow's state, so that its checkpoints hold them too."""
+
+    def __init__(self, guard: Guard, workflow: Workflow, call: Mapping[str, Any]) -> None:
+        super().__init__(guard)
+        self.workflow = workflow
+        self.is_new = True
+        # Private: only an executor is given the state and the queue.
+        self._state = workflow._runner.state
+        self._message = call.get("message")
+        self._replies = _replies(call.get("responses") or {})
+        self._restores = call.get("checkpoint_id") is not None
+        self._restores_on_start = self._restores and not call.get("cancels")
+        if not self._restores:
+            self._find_words()
+
+    async def start(self, deliver_input: Callable[[], Awaitable[None]]) -> None:
+        """Open the run in the framework's span, before any agent and after any restoring."""
+        if self._restores_on_start:
+            await deliver_input()
+        if self._restores:
+            self._find_words()
+        self.open(framework_span())
+        self._save()
+        self._state.commit()  # no executor is running, so this commits nothing of theirs
+        if not self._restores_on_start:
+            with self.inside():  # cancelling a request runs its agent from here
+                await deliver_input()
+
+    async def drop_broadcasts(self) -> None:
+        """A stopped step leaves its news to the other agents queued, which bars the next run."""
+        queue = self.workflow._runner.context
+        for messages in (await queue.drain_messages()).values():
+            for message in messages:
+                if not is_broadcast(message):
+                    await queue.send_message(message)
+
+    def close(self, error: BaseException | None) -> None:
+        if self.is_open and self.workflow.status is WorkflowRunState.IDLE_WITH_PENDING_REQUESTS:
+            self.run.pause(self._key)
+        super().close(error)
+
+    def _find_words(self) -> None:
+        saved = self._state.get(_STATE_KEY) or {}
+        self._before: list[str] = saved.get("words", [])
+        self._key: str = uuid.uuid4().hex
+        resume = None
+        if self._message is not None:
+            self._words = words_in(self._message)
+            self.on_first_input = self._recall
+        elif self._replies:
+            self._words = [*self._before, *self._replies]
+        else:
+            self._words = self._before
+            resume = self._key = saved.get("key", self._key)
+        self.prepare(self._words, resume)
+
+    def _recall(self, first_input: list[str]) -> None:
+        """A workflow may be run again for someone else, so trust only the history that it keeps."""
+        shown = set(first_input)
+        if len(self._words) == 1 and (kept := [turn for turn in self._before if turn in shown]):
+            self.run.recall(kept)
+            self._words = [*kept, *self._words]
+            self._save()
+
+    def _save(self) -> None:
+        self._state.set(_STATE_KEY, {"words": self._words, "key": self._key})
+
+
+def _replies(responses: Mapping[str, Any]) -> list[str]:
+    """An answer made of messages is the user's next turn. Any other ends a pause."""
+    turns: list[str] = []
+    for answer in responses.values():
+        items = answer if isinstance(answer, list) else [answer]
+        turns += words_in([item for item in items if isinstance(item, Message)])
+    return [turn for turn in turns if turn]

@@ -1,0 +1,213 @@
+import asyncio
+import copy
+import json
+import os
+import uuid
+from dataclasses import dataclass, field
+
+os.environ["AGENT_FRAMEWORK_USER_AGENT_DISABLED"] = "true"
+os.environ["AGENT_FRAMEWORK_FEATURE_MASK_DISABLED"] = "true"
+
+import agent_framework as af
+from agent_framework.observability import ChatTelemetryLayer
+from agent_framework_orchestrations import (
+    HandoffAgentUserRequest,
+    HandoffBuilder,
+    SequentialBuilder,
+)
+
+import hopguard
+from tests.frameworks.conformance import Driver
+from tests.frameworks.conformance.world import Call, Pass, Say
+
+
+def flatten(messages, options):
+    yield "system", options.get("instructions") or ""
+    for message in messages:
+        for content in message.contents:
+            if content.type == "function_call":
+                yield "assistant", f"{content.name}({content.arguments})"
+            elif content.type == "function_result":
+                yield "tool", str(content.result)
+            else:
+                yield message.role, content.text or ""
+
+
+def contents(action):
+    def call(name, arguments):
+        return af.Content.from_function_call(
+            uuid.uuid4().hex, name, arguments=json.dumps(arguments)
+        )
+
+    if isinstance(action, Say):
+        return [af.Content.from_text(action.text)]
+    if isinstance(action, Call):
+        return [call(action.tool, action.args)]
+    if isinstance(action, Pass):
+        return [af.Content.from_text(action.task), call(f"handoff_to_{action.receiver}", {})]
+    return [call(action.receiver, {"task": action.task})]
+
+
+class Model(
+    af.FunctionInvocationLayer, af.ChatMiddlewareLayer, ChatTelemetryLayer, af.BaseChatClient
+):
+    def __init__(self, world, name):
+        super().__init__()
+        self.respond = lambda seen: world.respond(name, seen)
+
+    def reply(self, messages, options):
+        actions = self.respond(flatten(messages, options))
+        return [content for action in actions for content in contents(action)], None
+
+    def _inner_get_response(self, *, messages, stream, options, **kwargs):
+        async def whole():
+            await asyncio.sleep(0)
+            parts, conversation = self.reply(messages, options)
+            message = af.Message("assistant", parts)
+            return af.ChatResponse(messages=[message], conversation_id=conversation)
+
+        async def pieces():
+            await asyncio.sleep(0)
+            parts, conversation = self.reply(messages, options)
+            for part in parts:
+                yield af.ChatResponseUpdate(
+                    role="assistant", contents=[part], conversation_id=conversation
+                )
+
+        return self._build_response_stream(pieces()) if stream else whole()
+
+
+async def forget(messages):
+    """A compaction strategy that leaves out the user's messages."""
+    for message in messages:
+        if message.role == "user":
+            message.additional_properties[af.EXCLUDED_KEY] = True
+    return True
+
+
+def own_hooks(world):
+    @af.chat_middleware
+    async def on_model(context, call_next):
+        world.hooked.append("model")
+        await call_next()
+
+    @af.function_middleware
+    async def on_tool(context, call_next):
+        world.hooked.append("tool")
+        await call_next()
+
+    return [on_model, on_tool]
+
+
+def agents(world, *, hooks=False, confirm=(), model=Model):
+    tools = {
+        name: af.tool(fn, approval_mode="always_require" if name in confirm else "never_require")
+        for name, fn in world.tools.items()
+    }
+
+    def build(name):
+        spec = world.agents[name]
+        return af.Agent(
+            model(world, name),
+            name=name,
+            tools=[*map(tools.get, spec.tools), *(build(n).as_tool() for n in spec.delegates_to)],
+            middleware=own_hooks(world) if hooks else None,
+            compaction_strategy=forget if spec.forgetful else None,
+            require_per_service_call_history_persistence=True,
+        )
+
+    return {name: build(name) for name in world.agents}
+
+
+def team_builder(world, built, **options):
+    entry = built[world.entry.name]
+    if not world.entry.passes_to:
+        return af.WorkflowBuilder(start_executor=entry, **options)
+    builder = HandoffBuilder(participants=list(built.values()), **options).with_start_agent(entry)
+    for name, spec in world.agents.items():
+        if spec.passes_to:
+            builder.add_handoff(built[name], [built[n] for n in spec.passes_to])
+    return builder
+
+
+async def events_of(workflow, style, *args, **kwargs):
+    if style == "async":
+        return list(await workflow.run(*args, **kwargs))
+    return [event async for event in workflow.run(*args, stream=True, **kwargs)]
+
+
+def requests_in(events):
+    return [event for event in events if event.type == "request_info"]
+
+
+@dataclass
+class App:
+    """A workflow holds one conversation and runs once at a time, so each user gets their own."""
+
+    world: object
+    build: object
+    guards: list = field(default_factory=list)
+    workflows: dict = field(default_factory=dict)
+    asking: dict = field(default_factory=dict)
+
+    def new_workflow(self):
+        workflow = self.build()
+        for guard in self.guards:
+            workflow = hopguard.instrument(workflow, guard)
+        return workflow
+
+
+class AgentFrameworkDriver(Driver):
+    styles = ("async", "stream")
+
+    def team(self, world, *, hooks=False, stored=False, confirm=()):
+        built = agents(world, hooks=hooks, confirm=confirm)
+        return App(world, lambda: team_builder(world, built).build())
+
+    def pipeline(self, world):
+        return App(world, SequentialBuilder(participants=list(agents(world).values())).build)
+
+    def instrument(self, app, guard):
+        app.guards.append(guard)
+        return app
+
+    def run(self, app, text, style, conversation=None):
+        return asyncio.run(self.arun(app, text, style, conversation))
+
+    async def arun(self, app, text, style, conversation):
+        if conversation not in app.workflows:
+            app.workflows[conversation] = app.new_workflow()
+        workflow, given = app.workflows[conversation], {"message": text}
+        if asked := app.asking.pop(conversation, None):
+            given = {"responses": {asked: HandoffAgentUserRequest.create_response(text)}}
+        while given:
+            events, given = await events_of(workflow, style, **given), None
+            for request in requests_in(events):
+                if isinstance(request.data, HandoffAgentUserRequest):
+                    app.asking[conversation] = request.request_id
+                else:
+                    app.world.hooked.append("paused")
+                    approval = request.data.to_function_approval_response(True)
+                    given = {"responses": {request.request_id: approval}}
+        return [e.data.text for e in events if e.type == "output" and e.data.text][-1]
+
+    def run_many(self, app, texts, style):
+        async def everyone():
+            return await asyncio.gather(*(self.arun(app, text, style, text) for text in texts))
+
+        return asyncio.run(everyone())
+
+    def run_copies(self, app, text, style):
+        async def each():
+            await events_of(copy.copy(app.new_workflow()), style, text)
+            await events_of(copy.deepcopy(app.new_workflow()), style, text)
+            inner = af.WorkflowExecutor(app.new_workflow(), "inner", propagate_request=True)
+            await events_of(af.WorkflowBuilder(start_executor=inner).build(), style, text)
+            answer = app.new_workflow().as_agent("desk").run(text, stream=style == "stream")
+            await (answer.get_final_response() if style == "stream" else answer)
+
+        asyncio.run(each())
+        return 4
+
+
+driver = AgentFrameworkDriver()
