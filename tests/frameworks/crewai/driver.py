@@ -1,0 +1,209 @@
+import asyncio
+import copy
+import json
+import os
+import tempfile
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+_storage = tempfile.TemporaryDirectory()
+os.environ.update(
+    CREWAI_DISABLE_TELEMETRY="true",
+    CREWAI_DISABLE_VERSION_CHECK="true",
+    CREWAI_TRACING_ENABLED="false",
+    CREWAI_TESTING="true",
+    CREWAI_STORAGE_DIR=_storage.name,
+)
+
+from crewai import Agent, BaseLLM, Crew, Process, Task  # noqa: E402
+from crewai.hooks import InterceptionPoint  # noqa: E402
+from crewai.hooks.dispatch import scoped_hooks  # noqa: E402
+from crewai.tools import tool  # noqa: E402
+
+import hopguard  # noqa: E402
+from tests.frameworks.conformance import Driver  # noqa: E402
+from tests.frameworks.conformance.world import Call, Say  # noqa: E402
+
+
+def as_call(action):
+    if isinstance(action, Call):
+        return action.tool, json.dumps(action.args)
+    arguments = {"coworker": action.receiver, "task": action.task, "context": "None."}
+    return "delegate_work_to_coworker", json.dumps(arguments)
+
+
+def flatten(messages):
+    for message in messages:
+        said, seen, result = (message.get("content") or "").partition("\nObservation:")
+        if message["role"] == "assistant" and seen:  # a tool's result, in the text protocol
+            yield from (("assistant", said), ("tool", result))
+        else:
+            yield message["role"], message.get("content") or ""
+
+
+class Model(BaseLLM):
+    """``respond`` and ``native`` are functions, which a crew's copies share."""
+
+    model: str = "scripted"
+    respond: Any = None
+    native: Any = None
+
+    def supports_function_calling(self):
+        return self.native()
+
+    def get_context_window_size(self):
+        return 1_000_000
+
+    def call(self, messages, tools=None, **_):
+        actions = self.respond(flatten(messages))
+        if isinstance(actions[0], Say):
+            text = actions[0].text
+            if not tools:
+                text = f"Thought: I know.\nFinal Answer: {text}"
+            if self.stream:
+                self._emit_stream_chunk_event(text)
+            return text
+        calls = list(map(as_call, actions))
+        if not tools:  # the text protocol has one action to a turn
+            return "Thought: I need a tool.\nAction: {}\nAction Input: {}".format(*calls[0])
+        return [
+            {"id": uuid.uuid4().hex, "function": {"name": name, "arguments": arguments}}
+            for name, arguments in calls
+        ]
+
+
+@dataclass
+class App:
+    world: object
+    crew: Crew = None
+    native: bool = True
+    hooks: dict | None = None
+    conversations: dict | None = None
+
+    def model(self, name):
+        return Model(
+            model="scripted",
+            respond=lambda messages: self.world.respond(name, messages),
+            native=lambda: self.native,
+        )
+
+    def agent(self, name, **options):
+        spec = self.world.agents[name]
+        options = {
+            "role": name,
+            "tools": [tool(self.world.tools[known]) for known in spec.tools],
+            "allow_delegation": bool(spec.passes_to or spec.delegates_to),
+            **options,
+        }
+        return Agent(goal="Help.", backstory="You help.", llm=self.model(name), **options)
+
+    def agents(self):
+        return [self.agent(name) for name in self.world.agents]
+
+
+def task(description="{request}", agent=None, **options):
+    return Task(description=description, expected_output="An answer.", agent=agent, **options)
+
+
+async def read_stream(starting):
+    stream = await starting
+    async for _ in stream:
+        pass
+    return stream.result
+
+
+class CrewAIDriver(Driver):
+    # "text" is `kickoff` with a model that has no native tool calling.
+    styles = ("sync", "async", "stream", "text")
+    passes_by = "delegation"
+    receivers_can_pass = False
+    gaps = {  # noqa: RUF012
+        "test_a_pause_for_approval_is_no_hop": (
+            "A Crew has no pause for a tool's approval: its hooks and `human_input` wait in place."
+        )
+    }
+
+    def team(self, world, *, hooks=False, stored=False, confirm=()):
+        app = App(world, conversations={} if stored else None)
+        agents = app.agents()
+        app.crew = Crew(agents=agents, tasks=[task(agent=agents[0])])
+        if hooks:
+            app.hooks = {
+                InterceptionPoint.PRE_MODEL_CALL: [lambda _: world.hooked.append("model")],
+                InterceptionPoint.PRE_TOOL_CALL: [lambda _: world.hooked.append("tool")],
+            }
+        return app
+
+    def pipeline(self, world):
+        app = App(world)
+        agents = app.agents()
+        tasks = [task(f"Do {a.role}." if n else "{request}", a) for n, a in enumerate(agents)]
+        app.crew = Crew(agents=agents, tasks=tasks)
+        return app
+
+    def supervisor(self, world):
+        app = App(world)
+        boss, *workers = app.agents()
+        app.crew = Crew(
+            agents=workers, manager_agent=boss, process=Process.hierarchical, tasks=[task()]
+        )
+        return app
+
+    def instrument(self, app, guard):
+        app.crew = hopguard.instrument(app.crew, guard)
+        return app
+
+    def run(self, app, text, style, conversation=None):
+        inputs = {"request": text}
+        history = [] if app.conversations is None else app.conversations.get(conversation, [])
+        if history:
+            inputs["crew_chat_messages"] = json.dumps(history)
+        with scoped_hooks(app.hooks) if app.hooks else nullcontext():
+            answer = self.kick_off(app, app.crew, inputs, style)
+        if app.conversations is not None:
+            turn = [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
+            app.conversations[conversation] = history + turn
+        return answer
+
+    def kick_off(self, app, crew, inputs, style):
+        app.native, crew.stream = style != "text", style.endswith("stream")
+        if style == "async":
+            return asyncio.run(crew.akickoff(inputs)).raw
+        if style == "thread":
+            return asyncio.run(crew.kickoff_async(inputs)).raw
+        if style == "async-stream":
+            return asyncio.run(read_stream(crew.akickoff(inputs))).raw
+        if style == "thread-stream":
+            return asyncio.run(read_stream(crew.kickoff_async(inputs))).raw
+        output = crew.kickoff(inputs)
+        if style == "stream":
+            list(output)
+            return output.result.raw
+        return output.raw
+
+    def run_many(self, app, texts, style):
+        """A Crew keeps its inputs on itself, so CrewAI serves each user with a copy."""
+        inputs = [{"request": text} for text in texts]
+        if style == "async":
+            return [output.raw for output in asyncio.run(app.crew.akickoff_for_each(inputs))]
+        with ThreadPoolExecutor(len(texts)) as pool:
+            return list(pool.map(lambda i: self.kick_off(app, app.crew.copy(), i, style), inputs))
+
+    def run_copies(self, app, text, style):
+        crew, inputs = app.crew, {"request": text}
+        for twin in (crew.copy().copy(), copy.copy(crew), crew.model_copy()):
+            self.kick_off(app, twin, inputs, style)
+        crew.stream = style == "stream"
+        if style == "async":
+            asyncio.run(crew.akickoff_for_each([inputs]))
+            asyncio.run(crew.kickoff_for_each_async([inputs]))
+        else:
+            for output in crew.kickoff_for_each([inputs, inputs]):
+                list(output)
+        return 5
+
+
+driver = CrewAIDriver()

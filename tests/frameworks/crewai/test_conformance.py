@@ -1,0 +1,6 @@
+from tests.frameworks.conformance import Conformance
+from tests.frameworks.crewai.driver import driver
+
+
+class TestConformance(Conformance):
+    driver = driver

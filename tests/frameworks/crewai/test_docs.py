@@ -1,0 +1,18 @@
+import sys
+
+from tests.docs import ROOT, read, run, run_page
+from tests.frameworks.crewai.driver import driver
+
+PAGE = "docs/frameworks/crewai.md"
+
+
+def test_the_example(tmp_path):
+    example = ROOT / "examples/frameworks/crewai_ping_pong.py"
+    printed = run([sys.executable, str(example)], tmp_path)
+    assert "REFUSED ping_pong" in printed and "'triage' to 'billing'" in printed
+
+
+def test_the_page(tmp_path):
+    assert run_page(PAGE, tmp_path)
+    for reason in driver.gaps.values():
+        assert reason in read(PAGE)
