@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
@@ -23,8 +23,18 @@ from hopguard.telemetry import _names as names
 from hopguard.telemetry._failures import log_failure
 
 
+class _Ended(NamedTuple):
+    """The tag of a turn that has ended. Its next handoff's span still needs a parent."""
+
+    trace_context: Context | None
+    package: None = None
+
+
+_UNTRACED = _Ended(None)
+
+
 class Acting:
-    __slots__ = ("_package", "_verbatim", "offer", "record", "session", "turn", "wrapped")
+    __slots__ = ("_package", "_verbatim", "hop", "offer", "record", "session", "turn", "wrapped")
 
     def __init__(
         self,
@@ -36,6 +46,7 @@ class Acting:
     ) -> None:
         self.session = session
         self.turn = turn
+        self.hop = turn.hop  # the one that brought it control
         self.offer: Offer | None = None  # the last handoff that it made
         self.wrapped = False  # a framework's agent, whose decorated function is running
         self._package: HandoffPackage | None = None
@@ -135,7 +146,9 @@ class Acting:
 
     def end(self, error: BaseException | None = None) -> None:
         if not self.turn.ended:
-            self.session.ledger.end(self.turn, failed=isinstance(error, Exception))
+            failed = error is not None and not isinstance(error, GeneratorExit)
+            self.session.ledger.end(self.turn, failed=failed)
+            self.turn.tag = _UNTRACED if self.record is None else _Ended(self.record.context)
             if self.record is not None:
                 self.record.set(names.VERBATIM, self._verbatim)
                 self.record.end(error)
@@ -147,11 +160,16 @@ def start(
     place: Place,
     parent: Context | None,
     span: Span | None = None,
+    request: str = "",
     **how: Any,
 ) -> Acting:
     """Give ``agent`` control, or raise. ``how`` goes to `Ledger.arrive`."""
     session.check()
     turn, hop, faults = session.ledger.arrive(agent, place, **how)
+    if not session.ledger.text:
+        turn.note = turn.note._replace(request=session.ledger.asked(place.branch.within) or request)
+        if hop is not None:
+            hop.note = turn.note
     if hop is None:
         return Acting(session, turn, parent, span, faults)
     announce(session, hop, faults)

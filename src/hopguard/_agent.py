@@ -10,7 +10,7 @@ from opentelemetry import context as otel
 
 from hopguard import _acting, _signatures
 from hopguard._calls import RUNNERS, Call
-from hopguard._context import SCOPES, Scope, open_scope, owner, take_place
+from hopguard._context import SCOPES, Caller, Scope, open_scope, owner, take_place
 from hopguard._engine import Engine
 from hopguard._opening import Opening
 from hopguard._session import outside, report_no_request
@@ -147,6 +147,7 @@ class AgentCall(Call):
         scope = open_scope(site.engine)
         self.session = scope.session if scope else None
         self._place = take_place(scope)[0] if scope else None
+        self._caller = Caller.here() if scope and site.kind != "plain" else None
         self._focus = scope.focus if scope else None
         self.scopes = SCOPES.get()
         untraced = scope is not None and scope.session.recorder.tracer is None
@@ -181,6 +182,8 @@ class AgentCall(Call):
             self.acting.wrapped = False
         elif hasattr(self, "acting"):
             self.acting.end(error)
+            if self._caller is not None and self._place is not None:
+                self._caller.moved(self._site.engine, self._place)
         if self._opening is not None:
             self._opening.finish(error)
 
@@ -196,7 +199,7 @@ class AgentCall(Call):
             opening = self._open_request(name, prompt)
             session, place = opening.session, Place(opening.branch)
         started = self._focus.body_of(name) if self._focus else None
-        if started is not None and not started.tag.wrapped:
+        if started is not None and not started.ended and not started.tag.wrapped:
             # An adapter has started this very agent, and will end it.
             session.check()
             self.acting = acting = started.tag
@@ -247,7 +250,12 @@ class AgentCall(Call):
             said = self._site.signature.bind(*self.args, **self.kwargs).arguments
         except TypeError:
             return object()  # the function itself will say what is wrong with the call
-        return list(said.items())[self._site.is_method :]
+        if self._site.is_method and said and self.session is not None:
+            # Another object of the same class is another receiver.
+            name, receiver = next(iter(said.items()))
+            self.session.pinned[id(receiver)] = receiver
+            said[name] = id(receiver)
+        return said
 
     def _told(self) -> list[str]:
         values = (*self.args, *self.kwargs.values())

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
-from contextvars import ContextVar, Token
+from contextlib import suppress
+from contextvars import Context, ContextVar, Token
 from typing import TYPE_CHECKING, Any, Protocol
 
 from opentelemetry import context as otel
@@ -55,7 +57,9 @@ class Scope:
     def fork(self, owner: object) -> Scope:
         """Start a branch from where the owner stood when this scope was copied."""
         stand = self.called.next or self.called
-        return Scope(self.session, self.branch.fork(stand.turn), owner, focus=self.focus)
+        branch = self.branch.fork(stand.turn)
+        branch.work = owner if hasattr(owner, "done") else None  # type: ignore[assignment]
+        return Scope(self.session, branch, owner, focus=self.focus)
 
     def moved_to(self, owner: object) -> Scope:
         return Scope(self.session, self.branch, owner, self.home, self.called, self.focus)
@@ -90,6 +94,45 @@ def take_place(scope: Scope) -> tuple[Place, bool]:
         scope = Scope(scope.session, branch, me, scope.home, branch.stand, scope.focus)
         SCOPES.set({**SCOPES.get(), scope.session.engine: scope})
     return Place(branch), scope.home
+
+
+def catch_up(engine: Engine, me: object) -> None:
+    """Note where this code's branch now stands, after calls that were made in another context."""
+    scopes = SCOPES.get()
+    scope = scopes.get(engine)
+    if scope is not None and scope.owner is me:
+        caught_up = Scope(scope.session, scope.branch, me, scope.home, None, scope.focus)
+        SCOPES.set({**scopes, engine: caught_up})
+
+
+class Caller:
+    """An asyncio task that calls a coroutine, which may then run in another, as under ``gather``.
+
+    When that moves the caller's branch on, only tasks that the caller starts afterwards may
+    follow. So the move is written into the caller's own context, which those tasks copy.
+    """
+
+    _MARK: ContextVar[None] = ContextVar("hopguard.mark")
+
+    def __init__(self, task: Any) -> None:
+        self._task = task
+        self._token = self._MARK.set(None)
+
+    @classmethod
+    def here(cls) -> Caller | None:
+        me = owner()
+        return None if isinstance(me, threading.Thread) else cls(me)
+
+    def moved(self, engine: Engine, place: Place) -> None:
+        me: Any = owner()
+        if me is self._task or isinstance(me, threading.Thread) or place.stand.next is None:
+            return
+        if me.get_loop() is self._task.get_loop():
+            # Task.get_context is new in Python 3.12. Before it, only a token leads to a context.
+            context = next(c for c in gc.get_referents(self._token) if isinstance(c, Context))
+            with suppress(RuntimeError):  # an eager task runs inside its caller
+                context.run(catch_up, engine, self._task)
+                place.stand.next = None
 
 
 Entered = tuple[Token[Scopes], Any]

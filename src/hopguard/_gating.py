@@ -27,7 +27,7 @@ _ASKINGS = 3  # for one call whose arguments change while the approver is being 
 
 
 class ToolUse:
-    __slots__ = ("args", "record", "session", "tool", "turn")
+    __slots__ = ("aliases", "args", "record", "session", "tool", "turn")
 
     def __init__(
         self,
@@ -36,11 +36,13 @@ class ToolUse:
         tool: str,
         parent: Context | None,
         span: Span | None = None,
+        aliases: tuple[str, ...] = (),
     ) -> None:
         session.check()
         self.session = session
         self.turn = turn
         self.tool = tool
+        self.aliases = aliases
         self.args: dict[str, Any] | None = None  # as the rules saw them, if any looked
         self.record = session.recorder.tool(tool, turn, parent, span)
 
@@ -74,7 +76,7 @@ class ToolUse:
         if self.record is not None and self.session.recorder.captures:
             with suppress(Undecidable):
                 self.record.set(names.TOOL_ARGUMENTS, json.dumps(arguments(), ensure_ascii=False))
-        return gate.is_free(self.session.ledger, self.turn, self.tool)
+        return not self.aliases and gate.is_free(self.session.ledger, self.turn, self.tool)
 
     def _askings(self, arguments: Arguments) -> Iterator[_Asking]:
         """Judge the call, yielding each question that the approver must first answer."""
@@ -110,7 +112,7 @@ class ToolUse:
         session.report(session.ledger.enter(verdict.faults, agent, None, step), self.record)
 
     def _judge(self, arguments: Arguments) -> gate.Verdict:
-        verdict = gate.judge(self.session.ledger, self.turn, self.tool, arguments)
+        verdict = gate.judge(self.session.ledger, self.turn, self.tool, arguments, self.aliases)
         for probe in PROBES:
             probe.judged(self.session, verdict)
         return verdict
@@ -121,7 +123,7 @@ class ToolUse:
             args=copy.deepcopy(verdict.args or {}),
             agent=self.turn.agent if self.turn else None,
             constraint=rule.constraint.model_copy(),
-            request=self.session.ledger.text,
+            request=self.session.ledger.asked(self.turn),
         )
 
 

@@ -16,6 +16,7 @@ _ADAPTERS = {
     "agents": "openai_agents",
     "langgraph": "langgraph",
     "agent_framework": "agent_framework",
+    "agent_framework_orchestrations": "agent_framework",
     "praisonaiagents": "praisonai",
     "google.adk": "google_adk",
     "crewai": "crewai",
@@ -35,9 +36,9 @@ def instrument(obj: T, guard: Guard, **options: Any) -> T:
     if adapter is None:
         raise ConfigurationError(
             f"hopguard can't instrument a {type(obj).__name__}. It takes the OpenAI Agents SDK's "
-            "Runner class, a compiled LangGraph graph, an Agent Framework Workflow, a PraisonAI or "
-            "Pydantic AI Agent, an ADK Runner, a Crew, an ASGI app, an httpx client or a Celery "
-            "app. Guard anything else with @guard.agent and @guard.tool."
+            "Runner class, a compiled LangGraph graph, an Agent Framework Workflow, a PraisonAI "
+            "agent or team, a Pydantic AI Agent, an ADK Runner or App, a Crew, an ASGI app, an "
+            "httpx client or a Celery app. Guard anything else with @guard.agent and @guard.tool."
         )
     try:
         attach = import_module(f"hopguard.adapters.{adapter}").instrument

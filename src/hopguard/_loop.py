@@ -119,7 +119,7 @@ class _Loop:
         acting = self._last = call.acting
         offer, self._next = acting.offer, None
         # In observe mode the ledger has let these pass, but this loop is ours and must end.
-        for hop in (acting.turn.hop, offer and offer.hop):
+        for hop in (acting.hop, offer and offer.hop):
             for fault in hop.faults if hop and not self._fell_back else ():
                 if isinstance(fault, (HopLimitExceeded, UnknownReceiver)):
                     raise fault

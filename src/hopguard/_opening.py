@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from opentelemetry import context as otel
 from opentelemetry.trace import Span
 
-from hopguard._context import SCOPES, Focus, Scope, Scopes, open_scope, owner, take_place
+from hopguard._context import SCOPES, Caller, Focus, Scope, Scopes, open_scope, owner, take_place
 from hopguard._engine import Engine
+from hopguard._forks import end_in_children
 from hopguard._probes import PROBES
 from hopguard._propagate import patch_thread_pools
 from hopguard._session import Session
@@ -49,6 +50,7 @@ class Opening:
             within = place.branch.within
             if home or (within and within.running()) or self._is_for(self.outer.session):
                 self.place, self.home = place, home
+        self._caller = Caller.here() if self.place else None
         self.scopes = SCOPES.get() if scopes is None else scopes
 
     @property
@@ -89,6 +91,7 @@ class Opening:
         if self.engine.propagate:
             patch_thread_pools()
         self.session = Session(self.engine, ledger, self.conversation_id)
+        end_in_children(self.session)
         self.branch = ledger.root
         recorder = self.session.recorder
         recorder.open(self.trace_context, span)
@@ -102,4 +105,6 @@ class Opening:
             self.session.release(error)
         else:
             self.session.ledger.step_back(self.place, last or self.branch.stand.turn)
+            if self._caller is not None:
+                self._caller.moved(self.engine, self.place)
         self.session.surface(error)

@@ -25,6 +25,7 @@ class Session:
         self.ended = False
         self.sticky = False  # it came in an envelope, so even guard.request joins it
         self.cleared: list[ToolUse] = []  # calls that an adapter has let through, still running
+        self.pinned: dict[int, object] = {}  # objects whose ids count as something said
         self._holds = 1
         self._error: BaseException | None = None
 
@@ -53,6 +54,8 @@ class Session:
     def release(self, error: BaseException | None = None) -> bool:
         """Let go, and return whether that ended the request."""
         with self.ledger.lock:
+            if self.ended:
+                return False  # in a forked child
             self._holds -= 1
             self._error = self._error or error
             if self._holds:

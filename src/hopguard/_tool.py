@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry import context as otel
 
 from hopguard._calls import RUNNERS, UNFINISHED, Call, follow
-from hopguard._context import SCOPES, Scope
+from hopguard._context import SCOPES, Scope, catch_up, owner
 from hopguard._engine import Engine
 from hopguard._gating import ToolUse
 from hopguard._session import Session, outside, report_no_request
@@ -85,6 +85,13 @@ class ToolCall(Call):
     def finish(self, error: BaseException | None) -> None:
         if self._use is not None:
             self._use.end(error)
+        # Agents that the tool called have moved its caller's branch, in a context that is gone.
+        scope = self._scope
+        if (
+            scope is not None
+            and (scope.called.next or scope.called).turn is not scope.branch.stand.turn
+        ):
+            catch_up(self._site.engine, owner())
 
     def _arguments(self) -> dict[str, Any]:
         return self._site.bind(self.args, self.kwargs)
@@ -118,7 +125,7 @@ class ToolCall(Call):
         with session.ledger.lock:
             for use in session.cleared:
                 ours = use.turn is scope.turn() or (scope.focus and not scope.focus.exact)
-                if ours and use.tool == self._site.name and self._has(use.args):
+                if ours and self._site.name in (use.tool, *use.aliases) and self._has(use.args):
                     session.cleared.remove(use)
                     if use.record is not None:
                         self.trace_context = use.record.context

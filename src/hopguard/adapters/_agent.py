@@ -92,22 +92,35 @@ class AgentRun:
         self._acting.hand_off(Handoff(receiver, reason, task, dict(context or {})), reachable)
 
     def call_tool(
-        self, name: str, arguments: Any, *, schema: Schema = None, span: Span | None = None
+        self,
+        name: str,
+        arguments: Any,
+        *,
+        schema: Schema = None,
+        aliases: tuple[str, ...] = (),
+        span: Span | None = None,
     ) -> ToolRun:
         """Gate a call. Raises ``ToolBlocked``, whose text is for the model, or a trip.
 
         ``arguments`` is a mapping or its JSON. ``schema`` is their JSON Schema, or a function
         that gives it; without one, a condition can be fooled by a value of the wrong type.
+        ``aliases`` are other names by which a rule may mean it, where the framework renames tools.
         """
-        use = ToolUse(self._acting.session, self._turn, name, self.trace_context, span)
+        use = ToolUse(self._acting.session, self._turn, name, self.trace_context, span, aliases)
         use.clear(_reader(arguments, schema))
         return ToolRun(self, use)
 
     async def acall_tool(
-        self, name: str, arguments: Any, *, schema: Schema = None, span: Span | None = None
+        self,
+        name: str,
+        arguments: Any,
+        *,
+        schema: Schema = None,
+        aliases: tuple[str, ...] = (),
+        span: Span | None = None,
     ) -> ToolRun:
         """Like `call_tool`, but waiting for an approval doesn't block the event loop."""
-        use = ToolUse(self._acting.session, self._turn, name, self.trace_context, span)
+        use = ToolUse(self._acting.session, self._turn, name, self.trace_context, span, aliases)
         await use.clear_async(_reader(arguments, schema))
         return ToolRun(self, use)
 

@@ -123,14 +123,16 @@ class Run:
         fixed: bool = False,
         task: str = "",
         said: Any = None,
+        request: str = "",
         span: Span | None = None,
     ) -> AgentRun:
         """Start an agent: ``after`` one (a transfer), ``under`` one (a delegation), or first.
 
         ``fixed`` marks a step that the app's author laid down. ``said`` is what the sender says,
         as plain data, for the repeat count; leave it out for calls made side by side.
+        In a run with no text, ``request`` stands for it, for this agent and its delegates.
         """
-        agent = self._start(name, after, under, fixed, task, said, span)
+        agent = self._start(name, after, under, fixed, task, said, request, span)
         with agent._starting():
             agent._acting.echo()
         return agent
@@ -144,10 +146,11 @@ class Run:
         fixed: bool = False,
         task: str = "",
         said: Any = None,
+        request: str = "",
         span: Span | None = None,
     ) -> AgentRun:
         """Like `start_agent`, but an agent's ``echo`` doesn't block the event loop."""
-        agent = self._start(name, after, under, fixed, task, said, span)
+        agent = self._start(name, after, under, fixed, task, said, request, span)
         with agent._starting():
             await agent._acting.echo_async()
         return agent
@@ -164,6 +167,7 @@ class Run:
         fixed: bool,
         task: str,
         said: Any,
+        request: str,
         span: Span | None,
     ) -> AgentRun:
         if not self._open:
@@ -190,7 +194,7 @@ class Run:
             acting = _acting.Acting(session, turn, parent, span)
         else:
             words = None if said is None else lambda: said
-            how = {"task": task, "said": words, "fixed": fixed}
+            how = {"task": task, "said": words, "fixed": fixed, "request": request}
             acting = _acting.start(session, name, place, parent, span, exists=True, **how)
             if self._resume is not None:
                 acting.turn.first = False  # paused in another process: it may be a receiver

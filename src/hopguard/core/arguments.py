@@ -136,20 +136,34 @@ def _validator(annotation: Any, namespace: dict[str, Any]) -> Callable[[Any], An
     try:
         holder = SimpleNamespace(__annotations__={"value": annotation})
         hint = typing.get_type_hints(holder, namespace, include_extras=True)["value"]
-        adapter = pydantic.TypeAdapter(hint)
+        # In a tuple, since a model on its own refuses a config.
+        adapter = pydantic.TypeAdapter(tuple[hint], config={"arbitrary_types_allowed": True})  # type: ignore[valid-type]
         adapter.validator.title  # noqa: B018 - fails if a forward reference is unresolved
     except Exception:
-        # A class that pydantic doesn't know, or a name imported only for type checkers.
+        # A name that is imported only for type checkers, or a type that can't be checked.
         return lambda value: value
 
     def validate(value: Any) -> Any:
         try:
-            valid = adapter.validate_python(value, strict=True)
-        except pydantic.ValidationError:
-            # A loop that passes the model's JSON straight on gives "red" for an enum, and a
-            # dict for a model.
-            return adapter.validate_json(json.dumps(_plain(value)), strict=True)
-        # A model's defaults are filled in, but a plain value stays what the tool will get.
-        return valid if isinstance(valid, (pydantic.BaseModel, dict, list)) else value
+            (valid,) = adapter.validate_python((value,), strict=True)
+        except pydantic.ValidationError as error:
+            plain = _plain(value)
+            if plain is _NO_FORM and error.errors()[0]["type"] == "is_instance_of":
+                return value  # such as a stand-in for a connection; no condition can read it
+            # A loop that passes the model's JSON straight on gives "red" for an enum.
+            (valid,) = adapter.validate_json(json.dumps([plain]), strict=True)
+        if isinstance(valid, Iterator) and not isinstance(value, Iterator):
+            valid = list(valid)  # pydantic checks an Iterable only as it is read
+        return _with_defaults(value, valid)
 
     return validate
+
+
+def _with_defaults(given: Any, valid: Any) -> Any:
+    """Return what the tool will get, and the defaults of any model that it is annotated with."""
+    if isinstance(given, dict) and isinstance(valid, (dict, pydantic.BaseModel)):
+        filled = dict(valid)
+        return {**filled, **{k: _with_defaults(v, filled.get(k, v)) for k, v in given.items()}}
+    if isinstance(given, list) and isinstance(valid, list) and len(given) == len(valid):
+        return list(map(_with_defaults, given, valid))
+    return valid if isinstance(valid, Decimal) else given

@@ -14,7 +14,7 @@ from hopguard.core.errors import (
     Violation,
     quote,
 )
-from hopguard.core.verbatim import find
+from hopguard.core.verbatim import locate
 
 _FIX = "Pass on hopguard.current().constraints unchanged, or leave `constraints` out."
 
@@ -60,7 +60,8 @@ def check_constraints(carried: Any, given: Block, now: Block, who: str) -> Itera
 def check_echo(answer: Any, given: Block, agent: str) -> Iterator[Violation]:
     """Check the IDs that an agent says bind it: a collection of them, or a text naming them."""
     if isinstance(answer, str):
-        dropped = [id_ for id_ in _ids(given) if find(id_, answer) < 0]
+        ids = _ids(given)
+        dropped = [id_ for id_, at in zip(ids, locate(ids, answer), strict=True) if at < 0]
     else:
         held = set(map(str, answer)) if isinstance(answer, Iterable) else set()
         dropped = [id_ for id_ in _ids(given) if id_ not in held]

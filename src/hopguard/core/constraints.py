@@ -6,7 +6,6 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -14,6 +13,7 @@ from pydantic import ValidationError
 
 from hopguard.core.conditions import compile_condition
 from hopguard.core.errors import ConfigurationError
+from hopguard.core.lazy import lazy
 from hopguard.core.records import Constraint, ConstraintLike, describe
 from hopguard.core.verbatim import render_constraints
 
@@ -126,7 +126,7 @@ class Block:
         if not new:
             return self
         block = Block(self._own + new, self._base) if self._base else Block(new, self)
-        block.keys = self.keys.union(rule.key for rule in new)
+        vars(block)["keys"] = self.keys.union(rule.key for rule in new)  # not from scratch
         return block
 
     def naming(self, tool: str) -> tuple[Rule, ...]:
@@ -143,7 +143,7 @@ class Block:
                 self._by_tool[tool] = found
         return found
 
-    @cached_property
+    @lazy
     def _index(self) -> tuple[dict[str, list[Rule]], list[tuple[str, Rule]]]:
         names: dict[str, list[Rule]] = {}
         globs = []
@@ -156,20 +156,20 @@ class Block:
                 names.setdefault(forbids, []).append(rule)
         return names, globs
 
-    @cached_property
+    @lazy
     def keys(self) -> frozenset[str]:
         return frozenset(rule.key for rule in self.rules)
 
-    @cached_property
+    @lazy
     def carried(self) -> tuple[Rule, ...]:
         """The rules that agents see: all but those being rolled out in observe mode."""
         return tuple(rule for rule in self.rules if rule.constraint.mode == "enforce")
 
-    @cached_property
+    @lazy
     def digest(self) -> str:
         return digest_of(rule.key for rule in self.carried)
 
-    @cached_property
+    @lazy
     def rendered(self) -> str:
         return render_constraints([describe(rule.constraint) for rule in self.carried])
 

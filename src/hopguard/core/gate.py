@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hopguard.core.conditions import Undecidable, holds
@@ -24,8 +24,9 @@ _REFUSALS = {
 class Verdict:
     """What the rules say of one call."""
 
-    def __init__(self, tool: str, turn: Turn | None) -> None:
+    def __init__(self, tool: str, turn: Turn | None, aliases: Sequence[str] = ()) -> None:
         self.tool = tool
+        self.names = (tool, *aliases)
         self.turn = turn
         self.faults: list[Violation] = []
         self.approvals: list[Rule] = []
@@ -68,12 +69,17 @@ def is_free(ledger: Ledger, turn: Turn | None, tool: str) -> bool:
 
 
 def judge(
-    ledger: Ledger, turn: Turn | None, tool: str, arguments: Callable[[], dict[str, Any]]
+    ledger: Ledger,
+    turn: Turn | None,
+    tool: str,
+    arguments: Callable[[], dict[str, Any]],
+    aliases: Sequence[str] = (),
 ) -> Verdict:
-    verdict = Verdict(tool, turn)
+    verdict = Verdict(tool, turn, aliases)
     if turn is not None:
         _check_allowed(verdict, turn, ledger.policy.rules(turn.agent).tools, turn.own.tools)
-    for rule in ledger.block.naming(tool):
+    named = {id(rule): rule for name in verdict.names for rule in ledger.block.naming(name)}
+    for rule in named.values():
         constraint = rule.constraint
         try:
             if verdict.args is None and (rule.condition is not None or constraint.unless_approved):
@@ -103,14 +109,14 @@ def check_ungated(ledger: Ledger, turn: Turn, tool: str) -> None:
     named = any(rule.constraint.mode == "enforce" for rule in ledger.block.naming(tool))
     if (named or verdict.faults) and ledger.policy.mode == "enforce":
         raise ConfigurationError(
-            f"A rule restricts the tool {tool!r} of {turn.agent!r}, but that tool runs at the "
-            "model's provider, where no guard can stop it. Take it off the agent."
+            f"A rule restricts the tool {tool!r} of {turn.agent!r}, but that tool runs where "
+            "no guard can stop it, such as at the model's provider. Take it off the agent."
         )
 
 
 def _check_allowed(verdict: Verdict, turn: Turn, *lists: tuple[str, ...] | None) -> None:
     for allowed in lists:
-        if allowed is not None and not matches(verdict.tool, allowed):
+        if allowed is not None and not any(matches(name, allowed) for name in verdict.names):
             message = (
                 f"{quote(turn.agent)} may not call the tool {quote(verdict.tool)}: its tools are "
                 f"{', '.join(allowed) or 'none'}. The tool did not run. Hand the job to an agent "

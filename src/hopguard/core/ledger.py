@@ -53,6 +53,10 @@ class Ledger:
             self.earlier = check_words(self.text, earlier)
             self.words = [turn for turn in (*self.earlier, self.text) if turn.strip()]
 
+    def asked(self, turn: Turn | None) -> str:
+        """The words that ``turn`` works for: the user's, or those that stand for them."""
+        return self.text or (turn.note.request if turn else "")
+
     def tighten(self, rules: Iterable[Rule]) -> None:
         with self.lock:
             self.block = self.block.plus(rules)
@@ -112,7 +116,7 @@ class Ledger:
         faults: list[Violation] = []
         if handoff.request is not None or handoff.constraints is not None:
             who = hops.who(turn.agent, receiver, turn.step.hop + 1)
-            faults += carried.check_request(handoff.request, self.text, who)
+            faults += carried.check_request(handoff.request, self.asked(turn), who)
             faults += carried.check_constraints(handoff.constraints, turn.block, self.block, who)
         if receiver is None:
             for fault in faults:
@@ -175,6 +179,9 @@ class Ledger:
             if self.max_repeats and said and alone and (kind == "delegation" or place.explicit):
                 words = offers.fingerprint(said())
             faults = self._take(hop, words, reachable)
+            if kind == "delegation" and hop.said is not None:
+                before.made = before.made or []
+                before.made.append(hop)
             return self.receive(hop, place, own), hop, faults
 
     def carry_on(self, before: Turn, place: Place, repeats: Repeats, own: AgentRules) -> Turn:
@@ -202,8 +209,10 @@ class Ledger:
         with self.lock:
             turn.ended = True
             self._move_on(turn)
-            if failed and turn.hop is not None:
-                self._unsay(turn.hop)  # trying again is no repeat
+            if failed:  # trying again is no repeat
+                for hop in filter(None, [turn.hop, *(turn.made or ())]):
+                    self._unsay(hop)
+            turn.forget()
 
     def step_aside(self, place: Place) -> Branch:
         """Give a joined workflow or framework run a branch that starts at ``place``."""
@@ -246,7 +255,7 @@ class Ledger:
             reason=note.reason,
             task=note.task,
             context={} if note.context is None else offers.copy_containers(note.context),
-            request=self.text,
+            request=self.asked(turn),
             earlier=self.earlier,
             constraints=copies(turn.block.carried),
             digest=turn.block.digest,
@@ -267,6 +276,7 @@ class Ledger:
     def _unsay(self, hop: Hop) -> None:
         if hop.said is not None:
             hop.repeats.add(hop.said, -1)
+            hop.said = None
 
     def _accept(
         self,
@@ -359,8 +369,8 @@ def check_words(text: str, earlier: Iterable[str]) -> tuple[str, ...]:
     turns = tuple(earlier)
     if not all(isinstance(turn, str) for turn in turns):
         raise ConfigurationError("Each of the `earlier` turns must be a str.")
-    if len(text) + sum(map(len, turns)) > MAX_CHARACTERS:
+    if max(map(len, (text, *turns))) > MAX_CHARACTERS:
         raise ValueError(
-            f"A request, with its earlier turns, may have at most {MAX_CHARACTERS:,} characters."
+            f"A request, or an earlier turn, may have at most {MAX_CHARACTERS:,} characters."
         )
     return turns

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, SupportsIndex
 
 from hopguard.core.verbatim import find
@@ -59,7 +60,16 @@ def read(item: Any) -> Message | None:
             calls.append(field(part, "call_id") or field(part, "id"))
         elif field(part, "type") == "tool_result":
             results.append(field(part, "tool_use_id"))
+        else:
+            calls += _keyed(part, "function_call", "functionCall", "toolUse")
+            results += _keyed(part, "function_response", "functionResponse", "toolResult")
     return Message(_ROLES.get(label, "assistant"), "\n".join(texts), tuple(calls), tuple(results))
+
+
+def _keyed(part: Any, *keys: str) -> list[Any]:
+    """Read a part of Gemini's or Bedrock's, which holds a call or a result under its own key."""
+    found = filter(None, (field(part, key) for key in keys))
+    return [field(it, "toolUseId") or field(it, "id") or field(it, "name") for it in found]
 
 
 def read_all(items: Iterable[Any]) -> list[Message]:
@@ -113,15 +123,18 @@ def locate(words: Sequence[str], messages: Sequence[Message]) -> list[int]:
     exact: dict[str, list[int]] = {}
     for index in reversed(said):
         exact.setdefault(said[index], []).append(index)
-    anywhere = "\n".join(said.values())
-    places = []
+    places, cursor = [], 0
     for text in words:
         if whole := exact.get(text):
-            places.append(whole.pop() if len(whole) > 1 else whole[0])
-        elif text not in anywhere:
-            places.append(-1)
+            at = whole.pop() if len(whole) > 1 else whole[0]
         else:
-            places.append(next((i for i, held in said.items() if find(text, held) >= 0), -1))
+            # Turns mostly stand in order, so the search starts at the last one found.
+            order = chain(range(cursor, len(messages)), range(cursor))
+            at = next(
+                (i for i in order if text in said.get(i, "") and find(text, said[i]) >= 0), -1
+            )
+        places.append(at)
+        cursor = max(at, cursor)
     return places
 
 
@@ -134,6 +147,12 @@ def insertions(
     and never parts a tool call from its result.
     """
     end = len(messages)
+    answered = {call for message in messages for call in message.results}
+    for index in reversed(range(end)):
+        if not messages[index].calls and not messages[index].results:
+            break
+        if not answered.issuperset(messages[index].calls):
+            end = index  # the receiver has yet to append this call's result
     head = next((i for i, m in enumerate(messages) if m.role != "system"), end)
     inserts, cursor = [], head
     for text, at in zip(words, places, strict=True):

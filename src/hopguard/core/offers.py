@@ -72,31 +72,48 @@ def choose(
     waiting: Waiting, agent: str, place: Place, told: Callable[[], Sequence[str]]
 ) -> Offer | None:
     """Pick the offer that ``agent`` takes. ``told`` gives the texts that it was called with."""
-    offers = [*waiting.get(agent, ()), *waiting.get(None, ())]
+    offers = waiting.get(agent, [])
+    if None in waiting:
+        offers = offers + waiting[None]
+    elif len(offers) == 1 and offers[0].sender.place.branch is place.branch:
+        return offers[0]  # as in any plain loop
     if place.explicit:
         return next((offer for offer in offers if offer.sender is place.stand.turn), None)
-    if len(offers) < 2:
-        return offers[0] if offers else None
-    above = {id(branch): up for up, branch in enumerate(_lineage(place.branch))}
-    offers = _best(offers, lambda offer: _distance(offer.sender.place.branch, above))
+    texts: Sequence[str] | None = None
+    if own := [offer for offer in offers if offer.sender.place.branch is place.branch]:
+        offers = own
+    elif offers:
+        texts, above = told(), {id(b): up for up, b in enumerate(_lineage(place.branch))}
+        offers = [offer for offer in offers if not _spoken_for(offer, above, texts)]
+        offers = _best(offers, lambda offer: _distance(offer.sender.place.branch, above))
     if len(offers) > 1:
-        texts = told()
-        offers = _best(offers, lambda offer: _misfit(offer.note.task, texts))
-    if len(offers) > 1:
+        texts = told() if texts is None else texts
+        exact = [offer for offer in offers if offer.note.task in texts and offer.note.task]
+        offers = exact or [offer for offer in offers if _holds(offer.note.task, texts)] or offers
+    if len(offers) > 1 and not offers[0].unclear:
         first = _content(offers[0])
         if first is None or any(_content(offer) != first for offer in offers[1:]):
             for offer in offers:
                 offer.unclear = True
-    return offers[0]
+    return offers[0] if offers else None
+
+
+def _spoken_for(offer: Offer, above: dict[int, int], texts: Sequence[str]) -> bool:
+    """Whether it is for another task than this call's, on a branch that may yet follow it."""
+    branch, task = offer.sender.place.branch, offer.note.task
+    if id(branch) in above or branch.work is None or branch.work.done():
+        return False
+    return bool(task) and any(texts) and not _holds(task, texts)
 
 
 def _content(offer: Offer) -> bytes | None:
-    return fingerprint([offer.sender.agent, *offer.note[:3]])
+    offer.content = offer.content or fingerprint([offer.sender.agent, *offer.note[:3]])
+    return offer.content
 
 
 def _best(offers: list[Offer], rank: Callable[[Offer], Any]) -> list[Offer]:
     ranks = [rank(offer) for offer in offers]
-    least = min(ranks)
+    least = min(ranks, default=None)
     return [offer for offer, found in zip(offers, ranks, strict=True) if found == least]
 
 
@@ -116,8 +133,5 @@ def _distance(branch: Branch, above: dict[int, int]) -> tuple[int, int]:
     return len(above), 0
 
 
-def _misfit(task: str, texts: Sequence[str]) -> int:
-    """Rank a task: 0 if it is one of ``texts``, 1 if it stands in one, else 2."""
-    if task and task in texts:
-        return 0
-    return 1 if task and any(find(task, text) >= 0 for text in texts) else 2
+def _holds(task: str, texts: Sequence[str]) -> bool:
+    return bool(task) and any(task in text and find(task, text) >= 0 for text in texts)

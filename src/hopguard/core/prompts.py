@@ -42,10 +42,12 @@ def review(
     if is_list and enforce and (history := turn.own.history or declared.history):
         handed = len(prompt) if received is None else received
         seen = messages.keep_pairs([*history(list(prompt[:handed])), *prompt[handed:]])
-    if turn.first or mode == "off":
+    if (turn.first and seen is prompt) or mode == "off":
         return Reading(seen, "unchecked")
 
-    words, rules = ledger.words, ledger.block.rendered
+    words, rules, text = ledger.words, ledger.block.rendered, ledger.asked(turn)
+    if text != ledger.text and text.strip():
+        words = [*words, text]
     if is_list:
         chat = messages.read_all(seen)
         places = messages.locate(words, chat)
@@ -54,7 +56,7 @@ def review(
         places, told = verbatim.locate(words, prompt), prompt
     else:
         return Reading(prompt, "unchecked", _lacking(ledger, turn) if mode == "require" else ())
-    if mode == "require" and ledger.text.strip() and places[-1] < 0:
+    if mode == "require" and text.strip() and places[-1] < 0:
         return Reading(prompt, "missing", _lacking(ledger, turn))
     whole = -1 not in places
     if not enforce:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from hopguard.core.paths import Repeats, Step
 
@@ -25,6 +25,7 @@ class Note(NamedTuple):
     context: Any = None
     input: Any = None
     violation: Violation | None = None
+    request: str = ""  # stands for the user's words, in a request that has none
 
 
 NO_NOTE = Note()
@@ -40,10 +41,17 @@ class Stand:
         self.next: Stand | None = None
 
 
+_NOWHERE = Stand(None)
+
+
+class Work(Protocol):
+    def done(self) -> bool: ...
+
+
 class Branch:
     """One line of calls: the user's loop, a task, a pool submission or an agent's body."""
 
-    __slots__ = ("lead", "parent", "repeats", "stand", "within")
+    __slots__ = ("lead", "parent", "repeats", "stand", "within", "work")
 
     def __init__(
         self,
@@ -57,6 +65,7 @@ class Branch:
         self.parent = parent
         self.stand = Stand(after)
         self.lead: Place | None = None  # the first of the calls now running
+        self.work: Work | None = None  # the task or submission that it is, where that is known
 
     def fork(self, after: Turn | None) -> Branch:
         return Branch(Repeats(self.repeats), self.within, after, self)
@@ -121,13 +130,14 @@ class Offer:
     It has no ``hop`` if it names nobody: the hop then counts when the next agent starts.
     """
 
-    __slots__ = ("faults", "hop", "note", "said", "sender", "unclear")
+    __slots__ = ("content", "faults", "hop", "note", "said", "sender", "unclear")
 
     def __init__(self, sender: Turn, note: Note, said: Hashable | None, hop: Hop | None) -> None:
         self.sender = sender
         self.note = note
         self.said = said
         self.hop = hop
+        self.content: bytes | None = None  # a hash of its note, once that has been needed
         self.unclear = False  # it was once taken for another, so its note may be that one's
         self.faults: Sequence[Violation] = ()  # of one from another process, by this side's rules
 
@@ -147,6 +157,7 @@ class Turn:
         "first",
         "hop",
         "known",
+        "made",
         "note",
         "own",
         "place",
@@ -173,7 +184,8 @@ class Turn:
         self.known = True
         self.ended = False
         self.waiting: Waiting = {}  # handoffs returned by the agents that it calls
-        self.tag: Any = None  # for the layer above: the turn's trace context
+        self.made: list[Hop] | None = None  # its delegations that count as repeats
+        self.tag: Any = None  # for the layer above: the turn's package and trace context
         self._body: Branch | None = None
         self._onward: tuple[Branch, Stand] | None = None
 
@@ -190,6 +202,11 @@ class Turn:
             branch = Branch(self.repeats, self.place.branch.within, self)
             self._onward = branch, branch.stand
         return Place(*self._onward)
+
+    def forget(self) -> None:
+        """Let go of what an ended turn no longer needs, or it would keep its whole chain alive."""
+        self.hop = self.made = self._body = None
+        self.place = Place(self.place.branch, _NOWHERE)
 
     def running(self) -> bool:
         """Whether this agent, or one that called it, has yet to end."""

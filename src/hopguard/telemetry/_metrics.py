@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -68,6 +69,15 @@ class Metrics:
 
 _by_provider: WeakKeyDictionary[MeterProvider, Metrics] = WeakKeyDictionary()
 _lock = threading.Lock()
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)  # its holder may not exist in the child
 
 
 def metrics_for(provider: MeterProvider | None) -> Metrics | None:

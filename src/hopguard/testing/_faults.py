@@ -108,7 +108,7 @@ class _NarrowRequest(Fault):
     def prompt(self, receiver: Acting, prompt: Any) -> Any:
         if receiver.turn.first or self._to not in (None, receiver.turn.agent):
             return prompt
-        words = receiver.session.ledger.text
+        words = receiver.session.ledger.asked(receiver.turn)
         if isinstance(prompt, str):
             self.injected = True
             return prompt.replace(words, self._text) if words and words in prompt else self._text

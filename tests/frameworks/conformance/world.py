@@ -81,7 +81,7 @@ class World:
         self.ran = []  # the name and arguments of each tool whose body ran
         self.hooked = []  # what the app's own hooks saw: "model" or "tool"
         self.tools = _tools(self.ran)
-        self._budget = budget
+        self.budget = budget
         self._steps = {agent.name: itertools.count() for agent in agents}
         self._lock = threading.Lock()
 
@@ -92,7 +92,7 @@ class World:
             self.seen.append(seen)
             step = next(self._steps[agent])
         script = self.agents[agent].script
-        if len(self.seen) > self._budget:
+        if len(self.seen) > self.budget:
             return [Say("runaway")]
         if callable(script):
             turn = script(seen)
