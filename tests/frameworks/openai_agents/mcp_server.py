@@ -1,0 +1,23 @@
+"""A real MCP server on standard input. Each tool leaves a file behind to show that it ran."""
+
+import sys
+from pathlib import Path
+
+from mcp.server.mcpserver import MCPServer
+
+server = MCPServer("records")
+
+
+@server.tool()
+def delete_records() -> str:
+    Path(sys.argv[1], "delete_records").touch()
+    return "deleted"
+
+
+@server.tool()
+def transfer_to_savings(amount: int) -> str:
+    Path(sys.argv[1], f"transfer_{amount}").touch()
+    return "moved"
+
+
+server.run()
