@@ -112,13 +112,14 @@ class _Courier:
         **options: Any,
     ) -> Any:
         with _calls.carried(self._engine):
-            if header := self._header(_due(countdown, eta), is_retry=bool(options.get("retries"))):
+            if header := self._header(_due(countdown, eta), options):
                 given = options.get("headers") or {}
                 options["headers"] = {**given, _calls.ENVELOPE: header.value()}
         return send_task(name, args, kwargs, countdown, eta, *rest, **options)
 
-    def _header(self, due: float, *, is_retry: bool) -> Header | None:
-        delivery = self._running()
+    def _header(self, due: float, options: dict[str, Any]) -> Header | None:
+        task, delivery = self._app.current_worker_task, self._running()
+        is_retry = task and options.get("retries") and options.get("task_id") == task.request.id
         if not is_retry and (departure := Departure.here(self._engine)):
             return departure.header(self._max_age, due)
         if delivery is None or delivery.arrival is None:

@@ -41,6 +41,7 @@ def save_turn(ledger: Ledger, turn: Turn, *, note: bool = False) -> Data:
         **save_step(turn.step),
         "hands_to": [] if is_fallback else _both(declared.hands_to, turn.own.hands_to),
         "tools": _both(declared.tools, turn.own.tools),
+        "request": turn.note.request,
         "note": _save_note(told) if note and turn.sender and not is_fallback else None,
     }
 
@@ -57,6 +58,7 @@ def load_turn(ledger: Ledger, data: Data, place: Place) -> Turn:
         told = Hop(turn, step, "transfer", _load_note(data["note"]), turn.repeats, False)
         list(hops.check_input(told, ledger.policy))  # it passed once; this rebuilds its `input`
         turn.note = told.note
+    turn.note = turn.note._replace(request=data["request"])
     return turn
 
 
@@ -71,17 +73,25 @@ def save_offer(ledger: Ledger, offer: Offer, after: Turn | None) -> Data:
     return {
         "sender": None if sender is after else save_turn(ledger, sender),
         "receiver": offer.hop and offer.hop.step.agent,
-        "note": _save_note(Note() if offer.unclear else offer.note),
+        "note": _save_note(offer.note),
+        "unclear": offer.unclear,
     }
 
 
 def load_offer(ledger: Ledger, data: Data, after: Turn | None, place: Place) -> Offer:
-    """Rebuild a handoff. One that names its receiver has been counted, but not by these rules."""
     sender = after if after and not data["sender"] else load_turn(ledger, data["sender"], place)
     note = _load_note(data["note"])
     if data["receiver"] is None:
-        return Offer(sender, note, fingerprint(note[:3]) if ledger.max_repeats else None, None)
-    step = ledger.extend(sender.step, data["receiver"])
+        offer = Offer(sender, note, fingerprint(note[:3]) if ledger.max_repeats else None, None)
+    else:
+        offer = _recheck(ledger, sender, data["receiver"], note, place)
+    offer.unclear = data["unclear"]
+    return offer
+
+
+def _recheck(ledger: Ledger, sender: Turn, receiver: str, note: Note, place: Place) -> Offer:
+    """A handoff that names its receiver has been counted, but not checked by this side's rules."""
+    step = ledger.extend(sender.step, receiver)
     hop = Hop(sender, step, "transfer", note, place.branch.repeats, False)
     faults = [*hops.check_route(hop, ledger.policy), *hops.check_input(hop, ledger.policy)]
     too_far = step.depth > ledger.max_hops

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from hopguard.core import envelope, positions
 from hopguard.core.envelope import Continued, Position
 from hopguard.core.errors import Violation
 from hopguard.core.ledger import Ledger
 from hopguard.core.positions import Data
-from hopguard.core.turns import Place
+from hopguard.core.turns import NO_NOTE, Hop, Place
 
 
 def make(ledger: Continued, raised: Violation | None) -> Data:
@@ -42,11 +44,23 @@ def take(ledger: Ledger, data: Data, place: Place, sent: Position) -> Violation 
         if after:
             ledger.begin(after)
             ledger.end(after, failed=False)
+        before = place.branch.repeats.said()
         envelope.load_progress(ledger, data, after, place)
+        _credit(place, before)
         if saved := data["tripped"] or data["raised"]:
             error = envelope.load_violation(ledger, saved, trips=bool(data["tripped"]))
             return ledger.tripped or error
         return None
+
+
+def _credit(place: Place, before: dict[Hashable, int]) -> None:
+    """Note what the call said as its agent's doing: if that agent fails, a retry is no repeat."""
+    caller, repeats = place.branch.within, place.branch.repeats
+    for said, count in repeats.said().items():
+        if caller is not None and count > before.get(said, 0):
+            hop = Hop(caller, caller.step, "delegation", NO_NOTE, repeats, False)
+            hop.said = said
+            caller.made = [*(caller.made or ()), hop]
 
 
 def _withdraw(ledger: Ledger, place: Place, sent: Position, taken: list[int]) -> None:
