@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from opentelemetry.context import Context
@@ -18,7 +18,7 @@ from hopguard.core.errors import Violation
 from hopguard.core.offers import copy_containers
 from hopguard.core.policy import NO_RULES
 from hopguard.core.records import Handoff, HandoffPackage
-from hopguard.core.turns import Hop, Offer, Place, Turn
+from hopguard.core.turns import Arrival, Hop, Offer, Place, Turn
 from hopguard.telemetry import _names as names
 from hopguard.telemetry._failures import log_failure
 
@@ -34,7 +34,17 @@ _UNTRACED = _Ended(None)
 
 
 class Acting:
-    __slots__ = ("_package", "_verbatim", "hop", "offer", "record", "session", "turn", "wrapped")
+    __slots__ = (
+        "_package",
+        "_verbatim",
+        "echoes",
+        "hop",
+        "offer",
+        "record",
+        "session",
+        "turn",
+        "wrapped",
+    )
 
     def __init__(
         self,
@@ -51,6 +61,7 @@ class Acting:
         self.wrapped = False  # a framework's agent, whose decorated function is running
         self._package: HandoffPackage | None = None
         self._verbatim = "unchecked"
+        self.echoes = turn.own.echo or session.engine.policy.rules(turn.agent).echo
         self.record = session.recorder.agent(turn, parent, span)
         turn.tag = self
         if faults:
@@ -71,19 +82,21 @@ class Acting:
     def trace_context(self) -> Context | None:
         return self.record.context if self.record else None
 
-    def read(self, prompt: Any, **how: Any) -> Any:
+    def read(self, prompt: Any, instructions: str = "", received: int | None = None) -> Any:
         """Check what the agent is about to read, and return what it is to read instead."""
         for probe in PROBES:
             prompt = probe.prompt(self, prompt)
-        reading = prompts.review(self.session.ledger, self.turn, prompt, **how)
-        if self._verbatim in ("unchecked", "present") and reading.status != "unchecked":
-            self._verbatim = reading.status
-        if reading.faults:
-            self.session.report(reading.faults, self.record)
-        return reading.prompt
+        seen, status, faults = prompts.review(
+            self.session.ledger, self.turn, prompt, instructions, received
+        )
+        if self._verbatim in ("unchecked", "present") and status != "unchecked":
+            self._verbatim = status
+        if faults:
+            self.session.report(faults, self.record)
+        return seen
 
     def echo(self) -> None:
-        if echo := self._echo():
+        if (echo := self.echoes) and self.turn.block.carried:
             try:
                 answer = ask(echo, self.package, None)
             except Exception as error:
@@ -91,16 +104,12 @@ class Acting:
             self._check_echo(answer)
 
     async def echo_async(self) -> None:
-        if echo := self._echo():
+        if (echo := self.echoes) and self.turn.block.carried:
             try:
                 answer = await ask_async(echo, self.package, None)
             except Exception as error:
                 return self._echo_failed(error)
             self._check_echo(answer)
-
-    def _echo(self) -> Callable[[HandoffPackage], Any] | None:
-        echo = self.turn.own.echo or self.session.engine.policy.rules(self.turn.agent).echo
-        return echo if echo and self.turn.block.carried else None
 
     def _echo_failed(self, error: Exception) -> None:
         if self.session.engine.policy.mode == "enforce":
@@ -158,16 +167,16 @@ def start(
     session: Session,
     agent: str,
     place: Place,
+    call: Arrival,
     parent: Context | None,
     span: Span | None = None,
-    request: str = "",
-    **how: Any,
 ) -> Acting:
-    """Give ``agent`` control, or raise. ``how`` goes to `Ledger.arrive`."""
+    """Give ``agent`` control, or raise."""
     session.check()
-    turn, hop, faults = session.ledger.arrive(agent, place, **how)
-    if not session.ledger.text:
-        turn.note = turn.note._replace(request=session.ledger.asked(place.branch.within) or request)
+    ledger = session.ledger
+    turn, hop, faults = ledger.arrive(agent, place, call)
+    if not ledger.text:
+        turn.note = turn.note._replace(request=ledger.asked(place.branch.within) or call.request)
         if hop is not None:
             hop.note = turn.note
     if hop is None:
@@ -178,8 +187,8 @@ def start(
 
 def announce(session: Session, hop: Hop, faults: Sequence[Violation]) -> None:
     """Record a hop that the ledger has checked, and show it to the user's callbacks."""
-    engine, sender = session.engine, hop.sender.tag
-    record = session.recorder.handoff(hop, sender and sender.trace_context)
+    engine = session.engine
+    record = session.recorder.handoff(hop)
     try:
         if faults:
             session.report(faults, record)

@@ -10,7 +10,7 @@ from opentelemetry import context as otel
 
 from hopguard import _acting, _signatures
 from hopguard._calls import RUNNERS, Call
-from hopguard._context import SCOPES, Caller, Scope, open_scope, owner, take_place
+from hopguard._context import SCOPES, Caller, Focus, Scope, open_scope, owner, take_place
 from hopguard._engine import Engine
 from hopguard._opening import Opening
 from hopguard._session import outside, report_no_request
@@ -20,7 +20,9 @@ from hopguard.core.errors import ConfigurationError
 from hopguard.core.offers import as_handoff, as_name
 from hopguard.core.policy import AgentRules, agent_rules, callback, require
 from hopguard.core.records import Handoff
-from hopguard.core.turns import Place
+from hopguard.core.turns import Arrival, Place, Stand
+
+_UNMOVED = Stand(None)  # where an agent's body stands before its first call
 
 
 class AgentSite:
@@ -109,15 +111,13 @@ class AgentSite:
         sites[:] = [*(site for site in sites[:1] if site not in same), self]
 
     def invoke(self, fn: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        return self.run(AgentCall(self, args, kwargs))
+        return self._run(AgentCall(self, args, kwargs), self.fn)
 
     def run(self, call: AgentCall) -> Any:
         return self._run(call, self.fn)
 
     def name_in(self, args: Args, kwargs: Kwargs) -> str:
-        if self._name_from is None:
-            return self.name
-        slot, rest = self._name_from
+        slot, rest = self._name_from or (None, [])
         value = self.fn if slot is None else slot.get(args, kwargs)
         for part in rest:
             value = messages.field(value, part)
@@ -135,8 +135,12 @@ class AgentSite:
         return full.args, full.kwargs
 
 
-class AgentCall(Call):
+class AgentCall(Call, Arrival):
     acting: _acting.Acting
+    started = False
+    _place: Place | None = None
+    _caller: Caller | None = None
+    _focus: Focus | None = None
     _borrowed = False
     _opening: Opening | None = None  # a request of its own, where the guard allows that
 
@@ -144,19 +148,19 @@ class AgentCall(Call):
         self._site = site
         self.args = args
         self.kwargs = kwargs
-        scope = open_scope(site.engine)
-        self.session = scope.session if scope else None
-        self._place = take_place(scope)[0] if scope else None
-        self._caller = Caller.here() if scope and site.kind != "plain" else None
-        self._focus = scope.focus if scope else None
+        if scope := open_scope(site.engine):
+            self.session, self._focus = scope.session, scope.focus
+            self._place, _ = take_place(scope)
+            if site.kind != "plain":
+                self._caller = Caller.here(self._place)
         self.scopes = SCOPES.get()
-        untraced = scope is not None and scope.session.recorder.tracer is None
-        self.trace_context = None if untraced else otel.get_current()
+        if scope is None or scope.session.recorder.tracer is not None:
+            self.trace_context = otel.get_current()
 
     def begin(self) -> None:
         try:
             self._start()
-            if not self._borrowed:
+            if self.started and self.acting.echoes:
                 self.acting.echo()
         except BaseException as error:
             self.finish(error)
@@ -165,7 +169,7 @@ class AgentCall(Call):
     async def begin_async(self) -> None:
         try:
             self._start()
-            if not self._borrowed:
+            if self.started and self.acting.echoes:
                 await self.acting.echo_async()
         except BaseException as error:
             self.finish(error)
@@ -180,10 +184,10 @@ class AgentCall(Call):
     def finish(self, error: BaseException | None) -> None:
         if self._borrowed:
             self.acting.wrapped = False
-        elif hasattr(self, "acting"):
+        elif self.started:
             self.acting.end(error)
-            if self._caller is not None and self._place is not None:
-                self._caller.moved(self._site.engine, self._place)
+            if self._caller is not None:
+                self._caller.moved(self._site.engine)
         if self._opening is not None:
             self._opening.finish(error)
 
@@ -192,30 +196,24 @@ class AgentCall(Call):
 
     def _start(self) -> None:
         site = self._site
-        name = site.name_in(self.args, self.kwargs)
+        name = site.name or site.name_in(self.args, self.kwargs)
         prompt = site.prompt.get(self.args, self.kwargs) if site.prompt else None
         session, place = self.session, self._place
         if session is None or place is None or session.ended:
             opening = self._open_request(name, prompt)
             session, place = opening.session, Place(opening.branch)
-        started = self._focus.body_of(name) if self._focus else None
-        if started is not None and not started.ended and not started.tag.wrapped:
+        running = self._focus.body_of(name) if self._focus else None
+        if running is not None and not running.ended and not running.tag.wrapped:
             # An adapter has started this very agent, and will end it.
             session.check()
-            self.acting = acting = started.tag
+            self.acting = acting = running.tag
             self._borrowed = acting.wrapped = True
         else:
-            self.acting = acting = _acting.start(
-                session,
-                name,
-                place,
-                self.trace_context,
-                own=site.rules,
-                task=prompt if isinstance(prompt, str) else "",
-                told=self._told,
-                said=self._said,
-            )
-            self.scopes = {**self.scopes, site.engine: Scope(session, acting.turn.body, owner())}
+            self.own, self.task = site.rules, prompt if isinstance(prompt, str) else ""
+            self.acting = acting = _acting.start(session, name, place, self, self.trace_context)
+            self.started = True
+            inside = Scope(session, acting.turn.body, owner(), False, _UNMOVED)
+            self.scopes = {**self.scopes, site.engine: inside}
         if prompt is not ABSENT:
             restored = acting.read(prompt)
             if site.prompt is not None and restored is not prompt:
@@ -226,7 +224,7 @@ class AgentCall(Call):
                 self.args, self.kwargs = site.prompt.put(self.args, self.kwargs, restored)
         if site.visible is not None:
             self.args, self.kwargs = site.with_package(self.args, self.kwargs, acting.package)
-        self.trace_context = acting.trace_context
+        self.trace_context = acting.record.context if acting.record else None
 
     def _open_request(self, name: str, prompt: Any) -> Opening:
         engine = self._site.engine
@@ -245,11 +243,11 @@ class AgentCall(Call):
         self._opening, self.trace_context = opening, opening.trace_context
         return opening
 
-    def _said(self) -> Any:
+    def said(self) -> Any:
         try:
             said = self._site.signature.bind(*self.args, **self.kwargs).arguments
         except TypeError:
-            return object()  # the function itself will say what is wrong with the call
+            return None  # the function itself will say what is wrong with the call
         if self._site.is_method and said and self.session is not None:
             # Another object of the same class is another receiver.
             name, receiver = next(iter(said.items()))
@@ -257,7 +255,7 @@ class AgentCall(Call):
             said[name] = id(receiver)
         return said
 
-    def _told(self) -> list[str]:
+    def told(self) -> list[str]:
         values = (*self.args, *self.kwargs.values())
         tasks = [task for v in values if isinstance(v, Handoff) and (task := v.task)]
         return [*tasks, *(text for value in values for text in messages.user_turns(value))]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context as otel
 
-from hopguard._context import SCOPES, Entered, Scopes, enter, leave, owner
+from hopguard._context import SCOPES, Entered, Scopes, enter, leave, owner, refresh
 from hopguard._signatures import Args, Kind, Kwargs
 
 if TYPE_CHECKING:
@@ -23,9 +23,9 @@ class Call:
 
     args: Args
     kwargs: Kwargs
-    session: Session | None  # the request in which it was called
+    session: Session | None = None  # the request in which it was called
     scopes: Scopes  # what its body runs in
-    trace_context: otel.Context | None
+    trace_context: otel.Context | None = None
     begun = False
     _held: Session | None = None
     runs_in: object = None
@@ -50,12 +50,14 @@ class Call:
     def close(self, error: BaseException | None) -> None:
         """Finish if it has begun, and let go of the request. Does nothing a second time."""
         begun, held, self.begun, self._held = self.begun, self._held, False, None
+        if held is None:
+            return self.finish(error) if begun else None
         try:
             if begun:
                 self.finish(error)
         finally:
-            ended = held is not None and held.release(error)
-        if held is not None and ended and error is None:
+            ended = held.release(error)
+        if ended and error is None:
             held.check()
 
     def conclude(self, result: Any) -> Any:
@@ -79,7 +81,13 @@ class Call:
         self.scopes = SCOPES.get()
         if self.trace_context is not None:
             self.trace_context = otel.get_current()
+        self.step_out(entered)
+
+    def step_out(self, entered: Entered) -> None:
+        """Leave a body during whose waits other calls may have ended."""
         leave(entered)
+        if self.session is not None:
+            refresh(self.session.engine)
 
 
 def run_plain(call: Call, body: Body) -> Any:
@@ -134,10 +142,10 @@ async def _coroutine(call: Call, body: Body, _: _Unstarted | None) -> Any:
     try:
         result = await body(*call.args, **call.kwargs)
     except BaseException as error:
-        leave(entered)
+        call.step_out(entered)
         call.close(error)
         raise
-    leave(entered)
+    call.step_out(entered)
     return call.conclude(result)
 
 

@@ -69,12 +69,15 @@ Scopes = dict["Engine", Scope]
 SCOPES: ContextVar[Scopes] = ContextVar("hopguard", default={})  # noqa: B039 - copied to change
 
 
+_THREAD = threading.local()
+
+
 def owner() -> object:
-    """Return the running asyncio task, or else the thread."""
+    """Return the running asyncio task, or else an object that stands for this thread."""
     asyncio = sys.modules.get("asyncio")  # no task runs if nobody has imported it
     # asyncio exports _get_running_loop, which is get_running_loop without the costly exception.
-    loop = getattr(asyncio, "_get_running_loop", bool)()
-    return (loop and asyncio.current_task(loop)) or threading.current_thread()  # type: ignore[union-attr]
+    loop = asyncio and getattr(asyncio, "_get_running_loop", bool)()
+    return (loop and asyncio.current_task(loop)) or _THREAD.__dict__  # type: ignore[union-attr]
 
 
 def open_scope(engine: Engine) -> Scope | None:
@@ -105,6 +108,13 @@ def catch_up(engine: Engine, me: object) -> None:
         SCOPES.set({**scopes, engine: caught_up})
 
 
+def refresh(engine: Engine) -> None:
+    """On leaving a call: the scope that comes back may be from before its branch last moved."""
+    scope = SCOPES.get().get(engine)
+    if scope and (scope.called.next or scope.called).turn is not scope.branch.stand.turn:
+        catch_up(engine, owner())
+
+
 class Caller:
     """An asyncio task that calls a coroutine, which may then run in another, as under ``gather``.
 
@@ -114,25 +124,26 @@ class Caller:
 
     _MARK: ContextVar[None] = ContextVar("hopguard.mark")
 
-    def __init__(self, task: Any) -> None:
+    def __init__(self, task: Any, place: Place) -> None:
         self._task = task
+        self._stand = place.stand
         self._token = self._MARK.set(None)
 
     @classmethod
-    def here(cls) -> Caller | None:
+    def here(cls, place: Place) -> Caller | None:
         me = owner()
-        return None if isinstance(me, threading.Thread) else cls(me)
+        return None if isinstance(me, dict) else cls(me, place)
 
-    def moved(self, engine: Engine, place: Place) -> None:
+    def moved(self, engine: Engine) -> None:
         me: Any = owner()
-        if me is self._task or isinstance(me, threading.Thread) or place.stand.next is None:
+        if me is self._task or isinstance(me, dict) or self._stand.next is None:
             return
         if me.get_loop() is self._task.get_loop():
             # Task.get_context is new in Python 3.12. Before it, only a token leads to a context.
             context = next(c for c in gc.get_referents(self._token) if isinstance(c, Context))
             with suppress(RuntimeError):  # an eager task runs inside its caller
                 context.run(catch_up, engine, self._task)
-                place.stand.next = None
+                self._stand.next = None
 
 
 Entered = tuple[Token[Scopes], Any]

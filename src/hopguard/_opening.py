@@ -50,7 +50,7 @@ class Opening:
             within = place.branch.within
             if home or (within and within.running()) or self._is_for(self.outer.session):
                 self.place, self.home = place, home
-        self._caller = Caller.here() if self.place else None
+        self._caller = Caller.here(self.place) if self.place else None
         self.scopes = SCOPES.get() if scopes is None else scopes
 
     @property
@@ -106,5 +106,5 @@ class Opening:
         else:
             self.session.ledger.step_back(self.place, last or self.branch.stand.turn)
             if self._caller is not None:
-                self._caller.moved(self.engine, self.place)
+                self._caller.moved(self.engine)
         self.session.surface(error)

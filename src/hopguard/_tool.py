@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry import context as otel
 
 from hopguard._calls import RUNNERS, UNFINISHED, Call, follow
-from hopguard._context import SCOPES, Scope, catch_up, owner
+from hopguard._context import SCOPES, Scope, owner, refresh, take_place
 from hopguard._engine import Engine
 from hopguard._gating import ToolUse
 from hopguard._session import Session, outside, report_no_request
@@ -18,6 +18,7 @@ from hopguard.core.arguments import Binder
 from hopguard.core.conditions import Undecidable
 from hopguard.core.gate import is_free
 from hopguard.core.policy import a_name
+from hopguard.telemetry._spans import Record
 
 
 class ToolSite:
@@ -39,31 +40,52 @@ class ToolSite:
 
     def invoke(self, fn: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         scope = SCOPES.get().get(self.engine)
-        if self._plain and scope is not None and self._is_trivial(scope):
-            if scope.session.ledger.max_repeats:
-                scope.branch.repeats.tool_ran()
+        if scope is None or scope.focus is not None or not self._plain:
+            return self._run(ToolCall(self, scope, args, kwargs), self.fn)
+        session, turn, record = scope.session, scope.branch.within, None
+        recorder, ledger = session.recorder, session.ledger
+        if (
+            session.ended
+            or ledger.tripped
+            or recorder.captures
+            or not is_free(ledger, turn, self.name)
+        ):
+            return self._run(ToolCall(self, scope, args, kwargs), self.fn)
+        # The short way, which most calls take: all that is left to do is the span.
+        if ledger.max_repeats:
+            scope.branch.repeats.tool_ran()
+        if recorder.tracer is not None:
+            record = recorder.tool(self.name, turn, otel.get_current())
+        token = None if record is None else otel.attach(record.context)
+        try:
             result = self.fn(*args, **kwargs)
-            if type(result) not in UNFINISHED:
-                return result
-            return follow(ToolCall(self, scope, args, kwargs), result)
-        return self._run(ToolCall(self, scope, args, kwargs), self.fn)
-
-    def _is_trivial(self, scope: Scope) -> bool:
-        """Whether the call is allowed, and there is nothing to record."""
-        session = scope.session
-        return (
-            session.recorder.tracer is None
-            and scope.focus is None
-            and not session.ended
-            and session.ledger.tripped is None
-            and is_free(session.ledger, scope.branch.within, self.name)
-        )
+            if type(result) in UNFINISHED:
+                return follow(ToolCall(self, scope, args, kwargs, record), result)
+        except BaseException as error:
+            if record is not None:
+                record.end(error)
+            raise
+        finally:
+            if token is not None:
+                otel.detach(token)
+        if record is not None:
+            record.end()
+        return result
 
 
 class ToolCall(Call):
-    _use: ToolUse | None = None
-
-    def __init__(self, site: ToolSite, scope: Scope | None, args: Args, kwargs: Kwargs) -> None:
+    def __init__(
+        self,
+        site: ToolSite,
+        scope: Scope | None,
+        args: Args,
+        kwargs: Kwargs,
+        record: Record | None = None,
+    ) -> None:
+        if scope and scope.focus is None and scope.owner is not owner():
+            take_place(scope)  # fork out here, or the task's branch would end with this call
+            scope = SCOPES.get()[site.engine]
+        self._record = record
         self._site = site
         self._scope = scope
         self.args = args
@@ -83,15 +105,9 @@ class ToolCall(Call):
             self._cleared(use)
 
     def finish(self, error: BaseException | None) -> None:
-        if self._use is not None:
-            self._use.end(error)
-        # Agents that the tool called have moved its caller's branch, in a context that is gone.
-        scope = self._scope
-        if (
-            scope is not None
-            and (scope.called.next or scope.called).turn is not scope.branch.stand.turn
-        ):
-            catch_up(self._site.engine, owner())
+        if self._record is not None:
+            self._record.end(error)
+        refresh(self._site.engine)  # agents that it called may have moved its caller's branch
 
     def _arguments(self) -> dict[str, Any]:
         return self._site.bind(self.args, self.kwargs)
@@ -113,7 +129,7 @@ class ToolCall(Call):
         return use
 
     def _cleared(self, use: ToolUse) -> None:
-        self._use = use
+        self._record = use.record
         if use.record is not None:
             self.trace_context = use.record.context
         if self._scope is not None and use.session.ledger.max_repeats:

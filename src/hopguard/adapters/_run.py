@@ -18,7 +18,7 @@ from hopguard._signatures import kind_of
 from hopguard.adapters import _pauses
 from hopguard.adapters._agent import AgentRun, ToolRun
 from hopguard.core.errors import ConfigurationError
-from hopguard.core.turns import Place, Turn
+from hopguard.core.turns import Arrival, Place, Turn
 from hopguard.telemetry._spans import AGENT_KEY
 
 
@@ -132,7 +132,7 @@ class Run:
         as plain data, for the repeat count; leave it out for calls made side by side.
         In a run with no text, ``request`` stands for it, for this agent and its delegates.
         """
-        agent = self._start(name, after, under, fixed, task, said, request, span)
+        agent = self._start(name, after, under, _Arrival(task, request, fixed, said), span)
         with agent._starting():
             agent._acting.echo()
         return agent
@@ -150,7 +150,7 @@ class Run:
         span: Span | None = None,
     ) -> AgentRun:
         """Like `start_agent`, but an agent's ``echo`` doesn't block the event loop."""
-        agent = self._start(name, after, under, fixed, task, said, request, span)
+        agent = self._start(name, after, under, _Arrival(task, request, fixed, said), span)
         with agent._starting():
             await agent._acting.echo_async()
         return agent
@@ -164,10 +164,7 @@ class Run:
         name: str,
         after: AgentRun | None,
         under: AgentRun | ToolRun | None,
-        fixed: bool,
-        task: str,
-        said: Any,
-        request: str,
+        call: Arrival,
         span: Span | None,
     ) -> AgentRun:
         if not self._open:
@@ -193,9 +190,7 @@ class Run:
             turn = session.ledger.carry_on(same, place, same.repeats, same.own)
             acting = _acting.Acting(session, turn, parent, span)
         else:
-            words = None if said is None else lambda: said
-            how = {"task": task, "said": words, "fixed": fixed, "request": request}
-            acting = _acting.start(session, name, place, parent, span, exists=True, **how)
+            acting = _acting.start(session, name, place, call, parent, span)
             if self._resume is not None:
                 acting.turn.first = False  # paused in another process: it may be a receiver
         if place.branch.within is branch.within:
@@ -217,6 +212,16 @@ class Run:
     def _name(self) -> str | None:
         running = self.agents[-1:]
         return running[0].name if running else None
+
+
+class _Arrival(Arrival):
+    exists = True
+
+    def __init__(self, task: str, request: str, fixed: bool, said: Any) -> None:
+        self.task, self.request, self.fixed, self._said = task, request, fixed, said
+
+    def said(self) -> Any:
+        return self._said
 
 
 class _Focus:

@@ -63,9 +63,7 @@ def is_free(ledger: Ledger, turn: Turn | None, tool: str) -> bool:
     """Whether no rule has anything to say of this call, as with most."""
     if ledger.block.naming(tool):
         return False
-    return turn is None or (
-        turn.own.tools is None and ledger.policy.rules(turn.agent).tools is None
-    )
+    return turn is None or (turn.own.tools is None and turn.agent not in ledger.policy.tooled)
 
 
 def judge(

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from hopguard.core import carried, hops, offers
 from hopguard.core.constraints import Rule, copies
 from hopguard.core.errors import ConfigurationError, ToolBlocked, Violation
 from hopguard.core.paths import Repeats, Step
-from hopguard.core.policy import NO_RULES, AgentRules, Policy
+from hopguard.core.policy import AgentRules, Policy
 from hopguard.core.records import Handoff, HandoffPackage
-from hopguard.core.turns import NO_NOTE, Branch, Hop, Kind, Note, Offer, Place, Turn, Waiting
+from hopguard.core.turns import (
+    NO_NOTE,
+    Arrival,
+    Branch,
+    Hop,
+    Kind,
+    Note,
+    Offer,
+    Place,
+    Turn,
+    Waiting,
+)
 
 MAX_CHARACTERS = 1_000_000
 
@@ -91,7 +101,7 @@ class Ledger:
 
     def extend(self, step: Step, agent: str, *, fixed: bool = False) -> Step:
         bit = self._edges.setdefault((step.agent, agent), len(self._edges))
-        return Step(agent, step, 1 << bit, fixed=fixed)
+        return Step(agent, step, 1 << bit, fixed)
 
     def retrace(self, path: Sequence[str], depth: int) -> Step:
         """Rebuild a path that was saved as its names, and how many of its hops counted."""
@@ -109,8 +119,10 @@ class Ledger:
 
         ``reachable`` is the receivers that exist, where a framework knows them.
         """
-        receiver = offers.as_name(handoff.receiver) if handoff.receiver else None
-        context = offers.copy_containers(handoff.context) if handoff.context is not None else None
+        receiver = handoff.receiver or None
+        if receiver is not None and type(receiver) is not str:
+            receiver = offers.as_name(receiver)
+        context = offers.copy_containers(handoff.context) if handoff.context else None
         note = Note(str(handoff.reason or ""), str(handoff.task or ""), context)
         said = offers.fingerprint(note[:3]) if self.max_repeats else None
         faults: list[Violation] = []
@@ -133,51 +145,43 @@ class Ledger:
         turn = offer.sender
         with self.lock:
             key = offer.hop.step.agent if offer.hop else None
-            self._waiting(turn.place).setdefault(key, []).append(offer)
+            (turn.place.branch.within or self).waiting.setdefault(key, []).append(offer)
             # A generator that yields a handoff has passed control, though it is still open.
-            self._move_on(turn)
+            if turn.place.branch.lead is turn.place:
+                turn.place.branch.move(turn)
 
     def arrive(
-        self,
-        agent: str,
-        place: Place,
-        *,
-        own: AgentRules = NO_RULES,
-        task: str = "",
-        told: Callable[[], Sequence[str]] = tuple,
-        said: Callable[[], Any] | None = None,
-        exists: bool = False,
-        fixed: bool = False,
+        self, agent: str, place: Place, call: Arrival
     ) -> tuple[Turn, Hop | None, list[Violation]]:
         """Decide how an agent comes to hold control. `begin` then starts it.
 
-        Returns its turn, the hop if that is made only now, and any faults. ``said`` gives what
-        the call says, for the repeat count.
+        Returns its turn, the hop if that is made only now, and any faults.
         """
-        branch, before = place.branch, place.stand.turn
-        reachable = (agent,) if exists else None
+        branch, before, own = place.branch, place.stand.turn, call.own
+        reachable = (agent,) if call.exists else None
         with self.lock:
+            waiting = (branch.within or self).waiting
+            if waiting and (offer := offers.choose(waiting, agent, place, call)):
+                return self._accept(offer, waiting, agent, place, own, reachable)
             alone = place.is_first()
             repeats = branch.repeats if alone else Repeats(branch.repeats)
-            waiting = self._waiting(place)
-            if waiting and (offer := offers.choose(waiting, agent, place, told)):
-                return self._accept(offer, agent, place, own, reachable)
             kind: Kind = "transfer"
             if branch.within is not None and not place.explicit:
                 before, kind = branch.within, "delegation"
             elif before is None:
-                return self._entry(Turn(Step(agent), place, self.block, repeats, own), task, exists)
+                return self._entry(Turn(Step(agent), place, self.block, repeats, own), call)
             elif before.agent == agent:
                 return self.carry_on(before, place, repeats, own), None, []
-            elif fixed and (earlier := before.step.find(agent)):
+            elif call.fixed and (earlier := before.step.find(agent)):
                 turn = Turn(earlier, place, self.block, repeats, own)
                 turn.sender = before.agent
                 return turn, None, []
-            step = self.extend(before.step, agent, fixed=fixed)
-            hop = Hop(before, step, kind, Note(task=task), repeats, fixed)
+            step = self.extend(before.step, agent, fixed=call.fixed)
+            hop = Hop(before, step, kind, Note(task=call.task), repeats, call.fixed)
             words = None
-            if self.max_repeats and said and alone and (kind == "delegation" or place.explicit):
-                words = offers.fingerprint(said())
+            if self.max_repeats and alone and (kind == "delegation" or place.explicit):
+                said = call.said()
+                words = None if said is None else offers.fingerprint(said)
             faults = self._take(hop, words, reachable)
             if kind == "delegation" and hop.said is not None:
                 before.made = before.made or []
@@ -208,7 +212,8 @@ class Ledger:
     def end(self, turn: Turn, *, failed: bool) -> None:
         with self.lock:
             turn.ended = True
-            self._move_on(turn)
+            if turn.place.branch.lead is turn.place:
+                turn.place.branch.move(turn)
             if failed:  # trying again is no repeat
                 for hop in filter(None, [turn.hop, *(turn.made or ())]):
                     self._unsay(hop)
@@ -265,14 +270,6 @@ class Ledger:
             violation=note.violation,
         )
 
-    def _waiting(self, place: Place) -> Waiting:
-        within = place.branch.within
-        return self.waiting if within is None else within.waiting
-
-    def _move_on(self, turn: Turn) -> None:
-        if turn.place.branch.lead is turn.place:
-            turn.place.branch.move(turn)
-
     def _unsay(self, hop: Hop) -> None:
         if hop.said is not None:
             hop.repeats.add(hop.said, -1)
@@ -281,12 +278,13 @@ class Ledger:
     def _accept(
         self,
         offer: Offer,
+        waiting: Waiting,
         agent: str,
         place: Place,
         own: AgentRules,
         reachable: Collection[str] | None,
     ) -> tuple[Turn, Hop | None, list[Violation]]:
-        waiting, key = self._waiting(place), agent if offer.hop else None
+        key = agent if offer.hop else None
         waiting[key].remove(offer)
         if not waiting[key]:
             del waiting[key]
@@ -303,10 +301,10 @@ class Ledger:
             turn.note = NO_NOTE
         return turn, new, faults
 
-    def _entry(self, turn: Turn, task: str, exists: bool) -> tuple[Turn, None, list[Violation]]:
+    def _entry(self, turn: Turn, call: Arrival) -> tuple[Turn, None, list[Violation]]:
         faults = []
-        turn.note = Note(task=task)
-        turn.known = exists or self.policy.knows(turn.agent)
+        turn.note = Note(task=call.task)
+        turn.known = call.exists or self.policy.knows(turn.agent)
         if not turn.known:
             faults.append(hops.unknown_receiver(None, turn.step, "", self.policy.names()))
         if self.started and self.total >= self.max_total_hops:
@@ -332,13 +330,13 @@ class Ledger:
         policy, sender, step, faults = self.policy, hop.sender, hop.step, hop.faults
         hop.ping_pong = step.edges == sender.step.edges
         hop.known = policy.knows(step.agent) if reachable is None else step.agent in reachable
-        if hop.known:
+        if not hop.known:
+            names = policy.names() if reachable is None else reachable
+            faults.insert(0, hops.unknown_receiver(sender.agent, step, hop.note.reason, names))
+        elif policy.routed or sender.own.hands_to is not None or sender.note.violation:
             faults += hops.check_route(hop, policy)
             if returned:
                 faults += hops.check_input(hop, policy)
-        else:
-            names = policy.names() if reachable is None else reachable
-            faults.insert(0, hops.unknown_receiver(sender.agent, step, hop.note.reason, names))
         too_far = not hop.fixed and step.depth > self.max_hops
         if too_far or self.total >= self.max_total_hops:
             limit = (
@@ -353,7 +351,8 @@ class Ledger:
         entered = self.enter(faults, sender.agent, step.agent, step) if faults else []
         if not faults or policy.mode == "observe":
             self.total += 1
-            self.depth = max(self.depth, step.depth)
+            if step.depth > self.depth:
+                self.depth = step.depth
             if key is not None:
                 hop.said = key
                 hop.repeats.add(key, 1)

@@ -13,7 +13,7 @@ from typing import Any
 from hopguard.core.errors import ConfigurationError
 from hopguard.core.messages import field
 from hopguard.core.records import Handoff
-from hopguard.core.turns import Branch, Offer, Place, Waiting
+from hopguard.core.turns import Arrival, Branch, Offer, Place, Waiting
 from hopguard.core.verbatim import find
 
 _FIELDS = tuple(Handoff.__dataclass_fields__)
@@ -68,10 +68,8 @@ def fingerprint(said: Any) -> bytes | None:
         return None
 
 
-def choose(
-    waiting: Waiting, agent: str, place: Place, told: Callable[[], Sequence[str]]
-) -> Offer | None:
-    """Pick the offer that ``agent`` takes. ``told`` gives the texts that it was called with."""
+def choose(waiting: Waiting, agent: str, place: Place, call: Arrival) -> Offer | None:
+    """Pick the offer that ``agent`` takes."""
     offers = waiting.get(agent, [])
     if None in waiting:
         offers = offers + waiting[None]
@@ -83,14 +81,14 @@ def choose(
     if own := [offer for offer in offers if offer.sender.place.branch is place.branch]:
         offers = own
     elif offers:
-        texts, above = told(), {id(b): up for up, b in enumerate(_lineage(place.branch))}
+        texts, above = call.told(), {id(b): up for up, b in enumerate(_lineage(place.branch))}
         offers = [offer for offer in offers if not _spoken_for(offer, above, texts)]
         offers = _best(offers, lambda offer: _distance(offer.sender.place.branch, above))
     if len(offers) > 1:
-        texts = told() if texts is None else texts
+        texts = call.told() if texts is None else texts
         exact = [offer for offer in offers if offer.note.task in texts and offer.note.task]
         offers = exact or [offer for offer in offers if _holds(offer.note.task, texts)] or offers
-    if len(offers) > 1 and not offers[0].unclear:
+    if len(offers) > 1:
         first = _content(offers[0])
         if first is None or any(_content(offer) != first for offer in offers[1:]):
             for offer in offers:

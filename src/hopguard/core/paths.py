@@ -10,13 +10,15 @@ SHOWN = 20  # names of a path in a message or a span
 class Step:
     """One place in a path."""
 
-    __slots__ = ("agent", "depth", "edges", "hop", "previous")
+    __slots__ = ("_shown", "_tail", "agent", "depth", "edges", "hop", "previous")
 
     def __init__(
-        self, agent: str, previous: Step | None = None, edge: int = 0, *, fixed: bool = False
+        self, agent: str, previous: Step | None = None, edge: int = 0, fixed: bool = False
     ) -> None:
         self.agent = agent
         self.previous = previous
+        self._tail: tuple[str, ...] = ()
+        self._shown = ""
         self.hop: int = previous.hop + 1 if previous else 0
         # What counts against max_hops: the hops that the app's author did not fix.
         self.depth: int = previous.depth + (not fixed) if previous else 0
@@ -38,7 +40,11 @@ class Step:
         return step
 
     def show(self) -> str:
-        return " > ".join(self.names(SHOWN))
+        if not self._shown:
+            before = self.previous._tail if self.previous else ()
+            self._tail = (*before[1 - SHOWN :], self.agent) if before else self.names(SHOWN)
+            self._shown = " > ".join(self._tail)
+        return self._shown
 
 
 class Repeats:

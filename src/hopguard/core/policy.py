@@ -131,6 +131,8 @@ class Policy:
         self.mode = mode
         self.verbatim = verbatim
         self.declared: dict[str, AgentRules] = {}
+        self.tooled: set[str] = set()  # the agents that have a list of tools
+        self.routed = False  # whether any agent has a rule on its handoffs
 
     def declare(self, name: str, rules: AgentRules) -> None:
         """Add to what is known of an agent. Code can't quietly loosen a policy file."""
@@ -144,6 +146,11 @@ class Policy:
                     f"Agent {name!r} is given `{key}` twice, as {old!r} and as {new[key]!r}. "
                     "Set it in one place."
                 )
+        self.routed = self.routed or not new.keys().isdisjoint(
+            ("hands_to", "accepts", "input_type")
+        )
+        if "tools" in new:
+            self.tooled.add(name)
         self.declared[name] = dataclasses.replace(known, **new)
 
     def rules(self, name: str) -> AgentRules:

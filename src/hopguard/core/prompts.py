@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from hopguard.core import messages, verbatim
 from hopguard.core.errors import RequestAltered, Violation, quote
 from hopguard.core.ledger import Ledger
 from hopguard.core.turns import Turn
 
+_LISTS = (list, tuple)
 Status = Literal["present", "restored", "missing", "unchecked"]
 
 
-class Reading(NamedTuple):
-    prompt: Any  # the very object that came in, if nothing had to change
-    status: Status
-    faults: Sequence[Violation] = ()
+# What the agent gets (the very object that came in, if nothing had to change), and what was found.
+Reading = tuple[Any, Status, Sequence[Violation]]
 
 
 def review(
-    ledger: Ledger,
-    turn: Turn,
-    prompt: Any,
-    *,
-    instructions: str = "",
-    received: int | None = None,
-    make: Callable[[str], Any] | None = None,
+    ledger: Ledger, turn: Turn, prompt: Any, instructions: str, received: int | None
 ) -> Reading:
     """Check a string or a message list, and return what the agent is to get in its place.
 
@@ -37,16 +30,16 @@ def review(
     declared = policy.rules(turn.agent)
     mode = turn.own.verbatim or declared.verbatim or policy.verbatim
     enforce = policy.mode == "enforce"
-    is_list = isinstance(prompt, (list, tuple)) and (not prompt or any(map(messages.read, prompt)))
+    is_list = isinstance(prompt, _LISTS) and (not prompt or any(map(messages.read, prompt)))
     seen = prompt
     if is_list and enforce and (history := turn.own.history or declared.history):
         handed = len(prompt) if received is None else received
         seen = messages.keep_pairs([*history(list(prompt[:handed])), *prompt[handed:]])
     if (turn.first and seen is prompt) or mode == "off":
-        return Reading(seen, "unchecked")
+        return seen, "unchecked", ()
 
-    words, rules, text = ledger.words, ledger.block.rendered, ledger.asked(turn)
-    if text != ledger.text and text.strip():
+    words, rules, text = ledger.words, ledger.block.rendered, ledger.text
+    if not text and (text := ledger.asked(turn)).strip():
         words = [*words, text]
     if is_list:
         chat = messages.read_all(seen)
@@ -55,19 +48,19 @@ def review(
     elif isinstance(prompt, str):
         places, told = verbatim.locate(words, prompt), prompt
     else:
-        return Reading(prompt, "unchecked", _lacking(ledger, turn) if mode == "require" else ())
+        return prompt, "unchecked", _lacking(ledger, turn) if mode == "require" else ()
     if mode == "require" and text.strip() and places[-1] < 0:
-        return Reading(prompt, "missing", _lacking(ledger, turn))
+        return prompt, "missing", _lacking(ledger, turn)
     whole = -1 not in places
     if not enforce:
-        return Reading(prompt, "present" if whole else "missing")
+        return prompt, "present" if whole else "missing", ()
     rules = verbatim.missing_constraints(rules, told) if rules else ""
     if is_list and (rules or not whole):
         inserts = messages.insertions(chat, words, places, rules)
-        seen = messages.insert(seen, inserts, make or messages.user_message_like(prompt))
+        seen = messages.insert(seen, inserts, messages.user_message_like(prompt))
     elif rules or not whole:
         seen = verbatim.restore_text(prompt, words, places, rules)
-    return Reading(seen, "present" if whole else "restored")
+    return seen, "present" if whole else "restored", ()
 
 
 def _lacking(ledger: Ledger, turn: Turn) -> list[Violation]:

@@ -7,11 +7,11 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from hopguard.core.paths import Repeats, Step
+from hopguard.core.policy import NO_RULES, AgentRules
 
 if TYPE_CHECKING:
     from hopguard.core.constraints import Block
     from hopguard.core.errors import Violation
-    from hopguard.core.policy import AgentRules
 
 Kind = Literal["transfer", "delegation"]
 _order = itertools.count()
@@ -91,6 +91,23 @@ class Place:
         """Whether no overlapping call on its branch was made before it."""
         lead = self.branch.lead
         return self.stand is self.branch.stand and (lead is None or self.order <= lead.order)
+
+
+class Arrival:
+    """What a caller knows of an agent's start. The texts are worked out only if they are needed."""
+
+    own = NO_RULES
+    task = ""
+    request = ""  # stands for the user's words, in a request that has none
+    exists = False  # a framework vouches for the name
+    fixed = False  # the app's author laid this step down
+
+    def told(self) -> Sequence[str]:
+        """The texts that it was called with, to tell waiting handoffs apart."""
+        return ()
+
+    def said(self) -> Any:
+        """What the call says, for the repeat count. ``None`` if that isn't known."""
 
 
 class Hop:
@@ -206,7 +223,7 @@ class Turn:
     def forget(self) -> None:
         """Let go of what an ended turn no longer needs, or it would keep its whole chain alive."""
         self.hop = self.made = self._body = None
-        self.place = Place(self.place.branch, _NOWHERE)
+        self.place.stand = _NOWHERE
 
     def running(self) -> bool:
         """Whether this agent, or one that called it, has yet to end."""

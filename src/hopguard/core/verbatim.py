@@ -60,7 +60,7 @@ def locate(words: Sequence[str], prompt: str) -> list[int]:
     """Find each of ``words``. Turns mostly stand in order, so each search starts at the last."""
     places, cursor = [], 0
     for text in words:
-        at = find(text, prompt, cursor)
+        at = find(text, prompt, cursor) if len(text) <= len(prompt) else -1
         if at < 0 and cursor:
             at = find(text, prompt)
         if at >= 0:
@@ -85,6 +85,8 @@ def missing_constraints(rendered: str, prompt: str) -> str:
 
 def restore_text(prompt: str, words: Sequence[str], places: Sequence[int], constraints: str) -> str:
     """Put the missing ``words``, then ``constraints``, ahead of the sender's task."""
+    if places.count(-1) == len(places):
+        return GAP.join(filter(None, (*words, constraints, prompt)))
     parts, cursor = [], 0
     for text, at in zip(words, places, strict=True):
         if at < 0:

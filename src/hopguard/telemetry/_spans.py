@@ -12,7 +12,7 @@ from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider
 
 from hopguard.core.errors import ToolBlocked, UnknownReceiver, Violation
 from hopguard.core.ledger import Ledger
-from hopguard.core.paths import SHOWN
+from hopguard.core.paths import SHOWN, Step
 from hopguard.core.turns import Hop, Turn
 from hopguard.telemetry import _names as names
 from hopguard.telemetry._failures import captures_content, log_failure, logger
@@ -28,13 +28,11 @@ class Record:
 
     __slots__ = ("context", "lent", "span")
 
-    def __init__(self, span: Span, parent: Context | None, lent: bool) -> None:
+    context: Context  # for its children; a handoff has none
+
+    def __init__(self, span: Span, lent: bool) -> None:
         self.span = span
         self.lent = lent
-        self.context = trace.set_span_in_context(span, parent)
-
-    def name_agent(self, agent: str | Callable[[], str | None] | None) -> None:
-        self.context = set_value(AGENT_KEY, agent, self.context)
 
     def set(self, key: str, value: Any) -> None:
         try:
@@ -128,7 +126,7 @@ class Recorder:
             if ledger.tripped is not None and ledger.tripped.path:
                 record.set(names.PATH, self._show(ledger.tripped.path))
             elif ledger.longest is not None:
-                record.set(names.PATH, self._show(ledger.longest.names(SHOWN)))
+                record.set(names.PATH, self._path(ledger.longest))
             if self._ping_pong:
                 record.set(names.PING_PONG, True)
             record.set(names.TOTAL_HOPS, ledger.total)
@@ -145,16 +143,16 @@ class Recorder:
             self._unknown.add(turn.agent)
         if self.tracer is None:
             return None
-        label = self._label(turn.agent)
+        label = turn.agent if turn.known else names.UNKNOWN
         attributes = {
             names.AGENT_NAME: label,
             names.HOP: turn.step.hop,
-            names.PATH: self._show(turn.step.names(SHOWN)),
+            names.PATH: self._path(turn.step),
             names.DIGEST: turn.block.digest,
         }
         record = self._start(names.INVOKE_AGENT, label, attributes, parent, lent)
         if record:
-            record.name_agent(label)
+            record.context = set_value(AGENT_KEY, label, record.context)
         return record
 
     def stray(self, agent: str, parent: Context | None) -> Record | None:
@@ -164,20 +162,20 @@ class Recorder:
         label = self._label(agent)
         return self._start(names.INVOKE_AGENT, label, {names.AGENT_NAME: label}, parent)
 
-    def handoff(self, hop: Hop, parent: Context | None) -> Record | None:
+    def handoff(self, hop: Hop) -> Record | None:
         sender, receiver = hop.sender.agent, hop.step.agent
         if not hop.known:
             self._unknown.add(receiver)
         if self.tracer is None:
             return None
-        sender = self._label(sender)
+        sender, parent = self._label(sender), hop.sender.tag and hop.sender.tag.trace_context
         attributes: dict[str, Any] = {
             names.AGENT_NAME: sender,
             names.SENDER: sender,
             names.RECEIVER: receiver if hop.known else receiver[:_LONGEST_NAME],
             names.KIND: hop.kind,
             names.HOP: hop.step.hop,
-            names.PATH: self._show(hop.step.names(SHOWN)),
+            names.PATH: self._path(hop.step),
         }
         if hop.ping_pong:
             attributes[names.PING_PONG] = self._ping_pong = True
@@ -197,9 +195,11 @@ class Recorder:
     def tool(
         self, tool: str, turn: Turn | None, parent: Context | None, lent: Span | None = None
     ) -> Record | None:
+        if self.tracer is None:
+            return None
         attributes = {names.TOOL_NAME: tool, names.HOP: turn.step.hop if turn else 0}
         if turn is not None:
-            attributes[names.AGENT_NAME] = self._label(turn.agent)
+            attributes[names.AGENT_NAME] = turn.agent if turn.known else names.UNKNOWN
         return self._start(names.EXECUTE_TOOL, tool, attributes, parent, lent)
 
     def violation(self, fault: Violation, record: Record | None) -> None:
@@ -232,6 +232,9 @@ class Recorder:
             return names.NOBODY
         return names.UNKNOWN if agent in self._unknown else agent
 
+    def _path(self, step: Step) -> str:
+        return self._show(step.names(SHOWN)) if self._unknown else step.show()
+
     def _show(self, path: tuple[str, ...]) -> str:
         if self._unknown:
             path = tuple(map(self._label, path[-SHOWN:]))
@@ -253,18 +256,18 @@ class Recorder:
     ) -> Record | None:
         if self.tracer is None:
             return None
-        attributes[names.OPERATION] = operation
-        attributes.update(self._common)
         name = f"{operation} {subject}"
+        attributes[names.OPERATION] = operation
+        attributes |= self._common
         try:
             if lent is not None and self._borrows() and lent.is_recording():
                 lent.update_name(name)
                 lent.set_attributes(attributes)
-                record = Record(lent, parent, True)
+                record = Record(lent, True)
             else:
-                record = Record(
-                    self.tracer.start_span(name, parent, attributes=attributes), parent, False
-                )
+                record = Record(self.tracer.start_span(name, parent, attributes=attributes), False)
+            if operation != names.HANDOFF:
+                record.context = trace.set_span_in_context(record.span, parent)
             if self._ledger.trace_id is None and (ids := record.span.get_span_context()).is_valid:
                 self._ledger.trace_id = trace.format_trace_id(ids.trace_id)
         except Exception as error:

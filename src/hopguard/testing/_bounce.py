@@ -7,6 +7,7 @@ from typing import Any
 from hopguard._acting import Acting, start
 from hopguard._session import Session
 from hopguard.core.records import Handoff
+from hopguard.core.turns import Arrival
 from hopguard.testing._fault import Fault
 
 REASON = "bounced back by hopguard.testing"
@@ -57,7 +58,8 @@ def _play(first: Acting, other: str) -> None:
     pair = first.turn.agent, other
     parent = session.recorder.workflow.context if session.recorder.workflow else None
     known = len(ledger.violations)
-    acting = first
+    acting, arrival = first, Arrival()
+    arrival.exists = True
     try:
         # An observed rule is recorded only once, so the total is the bound that always comes.
         while len(ledger.violations) == known and ledger.total <= ledger.max_total_hops:
@@ -65,7 +67,7 @@ def _play(first: Acting, other: str) -> None:
             acting.hand_off(Handoff(receiver, REASON), pair)
             if acting is not first:
                 acting.end()
-            acting = start(session, receiver, acting.turn.onward(), parent, exists=True)
+            acting = start(session, receiver, acting.turn.onward(), arrival, parent)
     finally:
         first.offer = None
         if acting is not first:
