@@ -110,7 +110,7 @@ class AgentSite:
         # Two are enough to show a clash. Keeping more would leak agents made for each request.
         sites[:] = [*(site for site in sites[:1] if site not in same), self]
 
-    def invoke(self, fn: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+    def invoke(self, args: Args, kwargs: Kwargs) -> Any:
         return self._run(AgentCall(self, args, kwargs), self.fn)
 
     def run(self, call: AgentCall) -> Any:

@@ -38,7 +38,7 @@ class ToolSite:
         self._run = RUNNERS[kind_of(fn)]
         engine.tools.add(self.name)
 
-    def invoke(self, fn: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+    def invoke(self, args: Args, kwargs: Kwargs) -> Any:
         scope = SCOPES.get().get(self.engine)
         if scope is None or scope.focus is not None or not self._plain:
             return self._run(ToolCall(self, scope, args, kwargs), self.fn)

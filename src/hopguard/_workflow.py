@@ -29,7 +29,7 @@ class WorkflowSite:
             )
         self._prompt = slot
 
-    def invoke(self, fn: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+    def invoke(self, args: Args, kwargs: Kwargs) -> Any:
         prompt = self._prompt.get(args, kwargs)
         if prompt is ABSENT:
             self._signature.bind(*args, **kwargs)  # raises Python's own TypeError

@@ -26,13 +26,16 @@ class Site(Protocol):
     fn: Callable[..., Any]
     visible: inspect.Signature | None  # its signature, if callers are to see another
 
-    def invoke(self, fn: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any: ...
+    def invoke(self, args: Args, kwargs: Kwargs) -> Any: ...
 
 
 class Guarded(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     def __init__(self, site: Site) -> None:
-        super().__init__(site.fn, site.invoke)
+        super().__init__(site.fn, _calls(site))
         self._self_site = site
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._self_site.invoke(args, kwargs)  # quicker than wrapt's own way there
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         # A real method, whose __func__ is guarded too, and whose `self` is just an argument.
@@ -59,10 +62,14 @@ class _Reshaped(Guarded):
             site = self._self_site
             if name == "__call__":
                 if not inspect.isfunction(self):
-                    return wrapt.FunctionWrapper(getattr(site.fn, name), site.invoke)
+                    return wrapt.FunctionWrapper(getattr(site.fn, name), _calls(site))
             elif site.visible is not None:
                 return site.visible if name == "__signature__" else _annotations(site.visible)
         return super().__getattribute__(name)
+
+
+def _calls(site: Site) -> Callable[..., Any]:
+    return lambda wrapped, instance, args, kwargs: site.invoke(args, kwargs)
 
 
 def _annotations(signature: inspect.Signature) -> dict[str, Any]:

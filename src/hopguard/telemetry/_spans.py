@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.context import Context, create_key, set_value
 from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider
+from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider, set_span_in_context
 
 from hopguard.core.errors import ToolBlocked, UnknownReceiver, Violation
 from hopguard.core.ledger import Ledger
@@ -26,13 +26,9 @@ _LONGEST_NAME = 80  # of a receiver that a model made up
 class Record:
     """An open span. One that a framework lent is written on, but is the framework's to end."""
 
-    __slots__ = ("context", "lent", "span")
-
+    span: Span
     context: Context  # for its children; a handoff has none
-
-    def __init__(self, span: Span, lent: bool) -> None:
-        self.span = span
-        self.lent = lent
+    lent = False
 
     def set(self, key: str, value: Any) -> None:
         try:
@@ -110,10 +106,13 @@ class Recorder:
     def open(self, parent: Context | None, lent: Span | None = None) -> None:
         if self.tracer is None:
             return
-        attributes = {names.MODE: self._ledger.policy.mode}
+        attributes = {**self._common, names.OPERATION: names.INVOKE_WORKFLOW}
+        attributes[names.MODE] = self._ledger.policy.mode
         if self.captures:
-            attributes[names.REQUEST_TEXT] = self._ledger.text  # type: ignore[assignment]
-        self.workflow = self._start(names.INVOKE_WORKFLOW, self._guard, attributes, parent, lent)
+            attributes[names.REQUEST_TEXT] = self._ledger.text
+        self.workflow = self._start(
+            f"{names.INVOKE_WORKFLOW} {self._guard}", attributes, parent, lent
+        )
 
     def close(self, error: BaseException | None) -> None:
         ledger = self._ledger
@@ -145,12 +144,14 @@ class Recorder:
             return None
         label = turn.agent if turn.known else names.UNKNOWN
         attributes = {
+            **self._common,
+            names.OPERATION: names.INVOKE_AGENT,
             names.AGENT_NAME: label,
             names.HOP: turn.step.hop,
             names.PATH: self._path(turn.step),
             names.DIGEST: turn.block.digest,
         }
-        record = self._start(names.INVOKE_AGENT, label, attributes, parent, lent)
+        record = self._start(f"{names.INVOKE_AGENT} {label}", attributes, parent, lent)
         if record:
             record.context = set_value(AGENT_KEY, label, record.context)
         return record
@@ -160,7 +161,8 @@ class Recorder:
         if not self._ledger.policy.knows(agent):
             self._unknown.add(agent)
         label = self._label(agent)
-        return self._start(names.INVOKE_AGENT, label, {names.AGENT_NAME: label}, parent)
+        attributes = {**self._common, names.OPERATION: names.INVOKE_AGENT, names.AGENT_NAME: label}
+        return self._start(f"{names.INVOKE_AGENT} {label}", attributes, parent)
 
     def handoff(self, hop: Hop) -> Record | None:
         sender, receiver = hop.sender.agent, hop.step.agent
@@ -170,6 +172,8 @@ class Recorder:
             return None
         sender, parent = self._label(sender), hop.sender.tag and hop.sender.tag.trace_context
         attributes: dict[str, Any] = {
+            **self._common,
+            names.OPERATION: names.HANDOFF,
             names.AGENT_NAME: sender,
             names.SENDER: sender,
             names.RECEIVER: receiver if hop.known else receiver[:_LONGEST_NAME],
@@ -184,7 +188,7 @@ class Recorder:
         if self.captures:
             attributes.update({names.REASON: hop.note.reason, names.TASK: hop.note.task})
         return self._start(
-            names.HANDOFF, f"{sender} -> {self._label(receiver)}", attributes, parent
+            f"{names.HANDOFF} {sender} -> {self._label(receiver)}", attributes, parent, leaf=True
         )
 
     def hop_made(self, hop: Hop) -> None:
@@ -197,10 +201,15 @@ class Recorder:
     ) -> Record | None:
         if self.tracer is None:
             return None
-        attributes = {names.TOOL_NAME: tool, names.HOP: turn.step.hop if turn else 0}
+        attributes = {
+            **self._common,
+            names.OPERATION: names.EXECUTE_TOOL,
+            names.TOOL_NAME: tool,
+            names.HOP: turn.step.hop if turn else 0,
+        }
         if turn is not None:
             attributes[names.AGENT_NAME] = turn.agent if turn.known else names.UNKNOWN
-        return self._start(names.EXECUTE_TOOL, tool, attributes, parent, lent)
+        return self._start(f"{names.EXECUTE_TOOL} {tool}", attributes, parent, lent)
 
     def violation(self, fault: Violation, record: Record | None) -> None:
         if record is not None:
@@ -248,26 +257,24 @@ class Recorder:
 
     def _start(
         self,
-        operation: str,
-        subject: str,
+        name: str,
         attributes: dict[str, Any],
         parent: Context | None,
         lent: Span | None = None,
+        leaf: bool = False,
     ) -> Record | None:
         if self.tracer is None:
             return None
-        name = f"{operation} {subject}"
-        attributes[names.OPERATION] = operation
-        attributes |= self._common
+        record = Record()
         try:
             if lent is not None and self._borrows() and lent.is_recording():
                 lent.update_name(name)
                 lent.set_attributes(attributes)
-                record = Record(lent, True)
+                record.span, record.lent = lent, True
             else:
-                record = Record(self.tracer.start_span(name, parent, attributes=attributes), False)
-            if operation != names.HANDOFF:
-                record.context = trace.set_span_in_context(record.span, parent)
+                record.span = self.tracer.start_span(name, parent, attributes=attributes)
+            if not leaf:
+                record.context = set_span_in_context(record.span, parent)
             if self._ledger.trace_id is None and (ids := record.span.get_span_context()).is_valid:
                 self._ledger.trace_id = trace.format_trace_id(ids.trace_id)
         except Exception as error:
