@@ -101,7 +101,17 @@ def responses_tools(ids):
     return [{"type": kind, "call_id": id_} for kind in kinds for id_ in ids]
 
 
-TOOL_SHAPES = [openai_tools, anthropic_tools, responses_tools]
+def gemini_tools(ids):
+    calls = [{"role": "model", "parts": [{"function_call": {"id": id_}} for id_ in ids]}]
+    return [*calls, {"role": "user", "parts": [{"function_response": {"id": i}} for i in ids]}]
+
+
+def bedrock_tools(ids):
+    calls = say("assistant", [{"toolUse": {"toolUseId": id_}} for id_ in ids])
+    return calls + say("user", [{"toolResult": {"toolUseId": id_}} for id_ in ids])
+
+
+TOOL_SHAPES = [openai_tools, anthropic_tools, responses_tools, gemini_tools, bedrock_tools]
 PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
@@ -123,7 +133,7 @@ def chats(draw):
 
 
 def user_text(message):
-    content = message["content"] if message.get("role") == "user" else ""
+    content = message.get("content", message.get("parts")) if message.get("role") == "user" else ""
     return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
@@ -149,6 +159,25 @@ def test_a_message_list_is_restored_in_a_copy(chat, constraints):
     for run in runs:
         at = ids(first).index(id(run[0]))
         assert ids(first[at : at + len(run)]) == ids(run)
+
+
+@given(chats(), rules, st.sampled_from(TOOL_SHAPES))
+def test_nothing_goes_after_a_call_that_the_receiver_has_yet_to_answer(chat, constraints, shape):
+    (*earlier, text), runs = chat
+    call, _ = shape(["open"])
+    messages = [*(message for run in runs for message in run), call]
+    (got,) = pass_along(messages, text, earlier=earlier, constraints=constraints)
+    assert got[-1] is call
+
+
+@given(chats(), st.integers(0, 6))
+def test_the_first_agent_gets_the_request_back_from_its_history_filter(chat, n):
+    (*earlier, text), runs = chat
+    guard = Guard(max_hops=0)
+    first = guard.agent(lambda messages: messages, name="first", history=keep_last(n))
+    with guard.request(text, earlier=earlier):
+        got = first([message for run in runs for message in run])
+    assert "\n".join(map(user_text, got)).count(text) == 1
 
 
 @given(chats(), st.integers(0, 6))
