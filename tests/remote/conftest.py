@@ -28,7 +28,10 @@ def caller():
 
         def caller(url, *, library=httpx, **options):
             guard = make_guard(**options)
-            client = stack.enter_context(library.Client(base_url=url, trust_env=False, timeout=30))
+            # After a 500 uvicorn drops the connection unannounced, perhaps as it is used again.
+            fresh = library.Limits(max_keepalive_connections=0)
+            client = library.Client(base_url=url, trust_env=False, timeout=30, limits=fresh)
+            stack.enter_context(client)
             hopguard.instrument(client, guard, hosts=[url])
 
             def reach(name, task="go"):
