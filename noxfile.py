@@ -1,0 +1,139 @@
+"""`nox` runs every check. `nox -s tests` needs nothing but Python; `nox -l` lists the rest."""
+
+import os
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv|virtualenv"
+
+PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
+PYTEST = ["pytest", "pytest-timeout", "hypothesis"]
+# Each adapter's module and its extra. Their pins conflict, so each has an environment of its own.
+FRAMEWORKS = {
+    "openai_agents": "openai-agents",
+    "langgraph": "langgraph",
+    "agent_framework": "agent-framework",
+    "praisonai": "praisonai",
+    "google_adk": "google-adk",
+    "crewai": "crewai",
+    "pydantic_ai": "pydantic-ai",
+}
+RIVALS = ["traceloop-sdk", "logfire", "openinference-instrumentation"]
+CORE = ["tests/guard", "tests/properties", "tests/chains", "tests/plugin"]
+# Frameworks differ in the Pythons that they support. All of them support this one.
+PYTHON = "3.11"
+
+
+def install(session, extras="", *more):
+    session.install(f".[{extras}]" if extras else ".", *PYTEST, *more)
+
+
+def requirements(folder):
+    return "-r", f"tests/{folder}/requirements.txt"
+
+
+def pytest(session, *arguments, servers=False):
+    env = {}
+    if servers:
+        found = session.run("bash", ".ci/install-servers", external=True, silent=True, stderr=None)
+        env["PATH"] = os.pathsep.join([session.bin, found.strip(), os.environ["PATH"]])
+    session.run("pytest", "-q", *arguments, *session.posargs, env=env)
+
+
+def install_framework(session, name, *more):
+    install(session, f"{FRAMEWORKS[name]},cel", *requirements(f"frameworks/{name}"), *more)
+
+
+@nox.session(python=PYTHON)
+def lint(session):
+    """ruff on all code, and mypy on the source that needs no framework."""
+    install(session, "otlp,zipkin,prometheus,cel,remote", "ruff", "mypy")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy", "src", "--exclude", f"adapters/({'|'.join(FRAMEWORKS)})")
+
+
+@nox.session
+def tests(session):
+    """The library with no extra installed."""
+    install(session, "", "pytest-xdist", "opentelemetry-exporter-otlp-json-file")
+    pytest(session, *CORE, "tests/cli", "--ignore", "tests/cli/test_report_jaeger.py")
+
+
+@nox.session(python=PYTHONS)
+def pythons(session):
+    """The library and its conditions on each supported Python."""
+    install(session, "cel,remote", "pytest-xdist")
+    pytest(session, *CORE, "tests/rules")
+
+
+@nox.session(python=PYTHONS[0], venv_backend="uv")
+def oldest(session):
+    """The same, on the oldest version of each dependency that we declare."""
+    session.install(*PYTEST, "pytest-xdist")
+    session.install("--resolution", "lowest-direct", "-e", ".[cel,remote]")
+    pytest(session, *CORE, "tests/rules")
+
+
+@nox.session(python=PYTHON)
+def docs(session):
+    """The examples and the manual, and installing from a wheel and from git."""
+    install(session, "cel,openai-agents", "mypy", "uv")
+    pytest(session, "tests/examples", "tests/manual")
+
+
+@nox.session(python=PYTHON)
+def load(session):
+    """Ten thousand requests at once, forks, and other instrumentation."""
+    install(session, "", *requirements("load"))
+    pytest(session, "tests/load")
+
+
+@nox.session(python=PYTHON)
+@nox.parametrize("name", FRAMEWORKS, ids=list(FRAMEWORKS))
+def framework(session, name):
+    """One adapter against its real framework, and mypy on it."""
+    install_framework(session, name, "mypy")
+    source = next(Path("src/hopguard/adapters").glob(f"{name}*"))
+    session.run("mypy", "--follow-imports=silent", str(source))
+    pytest(session, f"tests/frameworks/{name}")
+
+
+@nox.session(python=PYTHON)
+def stack(session):
+    """Real Jaeger, Chromium, rotel, Prometheus and Alertmanager."""
+    install(session, "otlp,zipkin,prometheus", "rotel", "playwright", "psutil", "pyyaml")
+    pytest(session, "tests/stack", "tests/cli/test_report_jaeger.py", servers=True)
+
+
+@nox.session(python=PYTHON)
+def remote(session):
+    """Real services, Celery workers and Redis."""
+    install(session, "remote,cel,zipkin", *requirements("remote"))
+    pytest(session, "tests/remote", servers=True)
+
+
+@nox.session(python=PYTHON, default=False)
+@nox.parametrize("rival", [None, *RIVALS], ids=["hopguard", *RIVALS])
+def benchmark(session, rival):
+    """What the guard costs, beside hand-written spans and other libraries' decorators."""
+    session.install(".", *([rival, "httpx"] if rival else ["psutil"]))  # traceloop-sdk omits httpx
+    session.run(
+        "python",
+        "-m",
+        "compileall",
+        "-q",
+        session.virtualenv.location,
+        success_codes=[0, 1],
+        silent=True,
+    )
+    session.run("python", *(["benchmarks/rivals.py", rival] if rival else ["benchmarks/speed.py"]))
+
+
+@nox.session(python=PYTHON, default=False)
+@nox.parametrize("name", FRAMEWORKS, ids=list(FRAMEWORKS))
+def model_calls(session, name):
+    """The model calls that a two-agent loop makes, with and without the guard."""
+    install_framework(session, name)
+    session.run("python", "-m", "benchmarks.model_calls", name)
