@@ -13,7 +13,7 @@ from opentelemetry import trace
 
 import hopguard
 from hopguard import Constraint, Handoff, HopLimitExceeded, NoRequest, ToolBlocked
-from tests.watching import RULES, TEXT, relays
+from tests.watching import TEXT, relays
 
 REQUESTS = 10_000
 WORKERS = 8
@@ -132,7 +132,8 @@ def test_nothing_crosses_between_ten_thousand_open_requests(telemetry):
 @pytest.mark.parametrize("kind", ["delegation", "transfer", "entry"])
 def test_racing_branches_spend_the_total_exactly(telemetry, kind):
     total = 20
-    guard = telemetry.guard(max_hops=total, max_total_hops=total, constraints=RULES)
+    # Counting repeats puts a call, where threads can switch, between checking and spending a hop.
+    guard = telemetry.guard(max_hops=total, max_total_hops=total, max_repeats=total)
     boss, worker = relays(guard, ["boss", "worker"])
 
     def race(granted):
