@@ -91,7 +91,7 @@ def load(session):
 
 
 @nox.session(python=PYTHON)
-@nox.parametrize("name", FRAMEWORKS, ids=list(FRAMEWORKS))
+@nox.parametrize("name", list(FRAMEWORKS), ids=list(FRAMEWORKS))
 def framework(session, name):
     """One adapter against its real framework, and mypy on it."""
     install_framework(session, name, "mypy")
@@ -115,7 +115,7 @@ def remote(session):
 
 
 @nox.session(python=PYTHON, default=False)
-@nox.parametrize("rival", [None, *RIVALS], ids=["hopguard", *RIVALS])
+@nox.parametrize("rival", ["", *RIVALS], ids=["hopguard", *RIVALS])
 def benchmark(session, rival):
     """What the guard costs, beside hand-written spans and other libraries' decorators."""
     session.install(".", *([rival, "httpx"] if rival else ["psutil"]))  # traceloop-sdk omits httpx
@@ -132,7 +132,7 @@ def benchmark(session, rival):
 
 
 @nox.session(python=PYTHON, default=False)
-@nox.parametrize("name", FRAMEWORKS, ids=list(FRAMEWORKS))
+@nox.parametrize("name", list(FRAMEWORKS), ids=list(FRAMEWORKS))
 def model_calls(session, name):
     """The model calls that a two-agent loop makes, with and without the guard."""
     install_framework(session, name)
