@@ -279,3 +279,51 @@ def test_check_lists_what_would_pass_in_silence():
     sound = Guard(max_hops=1, constraints=RULES[:1])
     relay(sound, "a", hands_to=["b"]), relay(sound, "b", hands_to=[])
     assert (sound.check(tools=["delete_records"]), sound.routes()) == ([], [("a", "b")])
+
+
+def test_an_echo_may_start_with_an_id_and_its_error_lists_those_it_lacks(guard):
+    agent = relay(guard, "a", echo=lambda package: "C1 and C3")
+    with pytest.raises(ConstraintDropped) as caught, guard.request(TEXT):
+        relay(guard, "first")(), agent()
+    assert caught.value.constraint_ids == ("C2",)
+
+
+def test_a_validators_words_stay_out_of_the_summary(guard):
+    class Picky(BaseModel):
+        note: str
+
+        def model_post_init(self, context):
+            raise ValueError(self.note)
+
+    guard.declare("b", input_type=Picky)
+    with pytest.raises(HandoffRefused, match="SECRET") as caught, guard.request(TEXT):
+        relay(guard, "a")(then=Handoff("b", context={"note": "SECRET"}))
+    assert "SECRET" not in caught.value.summary
+
+
+def test_routes_reach_agents_listed_by_name_and_heed_the_senders_team():
+    guard = Guard(max_hops=1, agents=["X1", "remote_*"])
+    guard.declare("a", team="ops", description="First line.")
+    guard.declare("b", accepts="team:ops")
+    offered = {
+        sender: [tool.name for tool in guard.transfer_tools(sender)] for sender in ("a", "X1")
+    }
+    assert offered == {"a": ["transfer_to_b", "transfer_to_X1"], "X1": ["transfer_to_a"]}
+
+
+def test_the_step_to_the_fallback_is_a_transfer_that_draws_only_on_the_total(telemetry):
+    guard = telemetry.guard(max_hops=1, fallback="human", on_handoff=(seen := []).append)
+    (
+        guard.agent(lambda task: Handoff("b"), name="a"),
+        guard.agent(lambda task: Handoff("c"), name="b"),
+    )
+    guard.declare("c")
+    guard.agent(lambda task: current(), name="human")
+    package = guard.run("a", TEXT)
+    error = package.violation
+    assert (package.reason, package.task) == (str(error), str(error))
+    assert package.context == {"violation": error} and seen[-1] == package
+    hop = telemetry.span("handoff b -> human").attributes
+    assert hop["hopguard.kind"] == "transfer" and not hop.get("hopguard.ping_pong")
+    assert telemetry.span("invoke_workflow agents").attributes["hopguard.depth"] == 1
+    assert telemetry.points("hopguard.request.hops")[0].sum == 2

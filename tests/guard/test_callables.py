@@ -412,6 +412,8 @@ def test_a_coroutine_called_outside_a_request_does_not_join_the_one_that_awaits_
         (lambda g: g.agent(plain, verbatim="yes"), "'restore'"),
         (lambda g: g.agent(plain, hand_to=["x"]), "not an agent option"),
         (lambda g: g.agent(plain, tools="get_*"), "a list"),
+        (lambda g: g.agent(plain, tools=[""]), "a list of names"),
+        (lambda g: g.agent(plain, tools=[plain]), "a list of names"),
         (lambda g: g.workflow(lambda question: None), "prompt="),
         (lambda g: g.workflow(plain)(17), "not int"),
         (lambda g: g.request(None), "str"),

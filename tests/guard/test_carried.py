@@ -181,3 +181,36 @@ def test_containers_in_a_context_are_copied_and_other_objects_are_not():
     assert got["db"] is connection and got["itself"] is got and got["set"] == {1}
     assert got["deep"][0]["x"] == got["pair"].left == got["queue"][0] == got["lists"]["x"] == [1]
     assert got["lists"]["new"] == []
+
+
+def test_the_error_names_the_id_whose_twin_is_gone():
+    guard = Guard(max_hops=1, constraints=RULES, agents=["b"])
+    with (
+        pytest.raises(ConstraintAltered) as caught,
+        guard.request(TEXT, constraints=[{"id": "C3"}]),
+    ):
+        relay(guard, "a")(then=Handoff("b", constraints=RULES))
+    assert caught.value.constraint_ids == ("C3",)
+
+
+def test_a_loop_through_a_tuple_in_a_context_is_copied_once():
+    guard, ring = Guard(max_hops=1), []
+    a, b = relays(guard, "ab")
+    ring.append((ring,))
+    with guard.request(TEXT):
+        a(then=Handoff("b", context={"ring": ring}))
+        got = b(then=current).context["ring"]
+    assert got is not ring and got[0][0] is got
+
+
+def test_a_constraint_takes_four_fields_by_position_and_no_more():
+    assert Constraint("C1", "pay", "ops", "Why.").description == "Why."
+    with pytest.raises(ValueError):
+        Constraint("C1", "pay", "ops", "Why.", "args.n > 1")
+
+
+def test_too_many_constraints_are_refused_without_reading_them_all():
+    given = ({"id": f"C{n}"} for n in range(20_000))
+    with pytest.raises(ValueError, match="10,000"):
+        Guard(max_hops=1, constraints=given)
+    assert next(given, None) is not None

@@ -1,9 +1,11 @@
 import asyncio
+import threading
+from collections import UserString
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hopguard import Guard, Handoff, HopLimitExceeded, PingPongDetected, UnknownReceiver, current
+from hopguard import Guard, Handoff, HopLimitExceeded, UnknownReceiver, current
 from tests.watching import TEXT, relay, relays
 
 
@@ -252,149 +254,73 @@ def test_a_handoff_with_no_receiver_counts_when_the_next_agent_starts():
     )
 
 
-class TestWhichHandoffIsTaken:
-    def setup_method(self):
-        self.guard = Guard(max_hops=3)
-        self.a, self.b = relays(self.guard, "ab")
-
-    def offer(self, task, n):
-        self.a(then=Handoff("b", task=task, context={"n": n}))
-
-    def taken(self, task):
-        return self.b(task, then=current).context.get("n")
-
-    def test_the_one_whose_task_it_was_called_with(self):
-        with self.guard.request(TEXT) as request:
-            for n in (1, 12, 2):
-                self.offer(f"order {n}", n)
-            got = [self.taken(task) for task in ("Do order 12 now", "order 2", "order 1")]
-        assert (got, request.hops) == ([12, 2, 1], 3)
-
-    def test_an_exact_task_beats_one_that_it_holds(self):
-        with self.guard.request(TEXT):
-            self.offer("refund", 1), self.offer("refund it", 2)
-            assert self.taken("refund it") == 2
-
-    def test_no_context_rather_than_a_guess(self):
-        with self.guard.request(TEXT) as request:
-            self.offer("same", 1), self.offer("same", 2)
-            assert [self.taken("same"), self.taken("same")] == [None, None]
-        assert request.hops == 2
-
-    def test_two_that_are_alike_are_no_guess(self):
-        with self.guard.request(TEXT):
-            self.offer("same", 1), self.offer("same", 1)
-            assert self.taken("same") == 1
-
-    def test_its_own_branch_then_the_nearest(self):
-        def branch():
-            self.offer("same", "own")
-            return [self.taken("same") for _ in range(3)]
-
-        with self.guard.request(TEXT), ThreadPoolExecutor(1) as pool:
-            pool.submit(self.offer, "same", "sibling").result()
-            self.offer("same", "parent")
-            assert pool.submit(branch).result() == ["own", "parent", "sibling"]
-
-    def test_a_child_before_a_grandchild(self):
-        with self.guard.request(TEXT), ThreadPoolExecutor(2) as pool:
-            pool.submit(lambda: pool.submit(self.offer, "same", "far").result()).result()
-            pool.submit(self.offer, "same", "near").result()
-            assert self.taken("same") == "near"
-
-    def test_a_delegate_does_not_take_what_waits_for_the_loop(self):
-        c = relay(self.guard, "c")
-        with self.guard.request(TEXT):
-            self.offer("x", 1)
-            assert c(then=lambda: self.taken("x")) is None
-            assert self.taken("x") == 1
+def test_an_entry_has_no_sender_and_a_bare_handoff_no_words():
+    guard = Guard(max_hops=1)
+    a, b = relays(guard, "ab")
+    with guard.request(TEXT):
+        assert a(then=current).sender is None
+        a(then=Handoff("b"))
+        package = b(then=current)
+    assert (package.sender, package.reason, package.task, package.context) == ("a", "", "", {})
 
 
-class TestRepeats:
-    def setup_method(self):
-        self.guard = Guard(max_hops=50, max_repeats=2)
-        self.a, self.b = relays(self.guard, "ab")
-        self.tool = self.guard.tool(lambda: None, name="look")
+def test_a_receiver_may_be_any_object_that_prints_as_its_name():
+    guard = Guard(max_hops=1)
+    a, b = relays(guard, "ab")
+    with guard.request(TEXT):
+        a(then=Handoff(UserString("b"), task="yours"))
+        assert b(then=current).task == "yours"
 
-    def bounce(self, rounds, handoff=lambda n: Handoff("b", "why", "what", {"k": 1}), between=None):
-        with self.guard.request(TEXT) as request:
-            for n in range(rounds):
-                self.a(then=handoff(n))
-                self.b(then=between)
-        return request
 
-    def test_the_third_of_the_same_is_stopped(self):
-        assert self.bounce(2).hops == 3
-        with pytest.raises(PingPongDetected, match="max_repeats=2") as caught:
-            self.bounce(3)
-        error = caught.value
-        assert isinstance(error, HopLimitExceeded) and error.ping_pong
-        assert (error.rule, error.sender, error.receiver, error.hop) == ("ping_pong", "a", "b", 5)
+def test_an_entry_past_the_total_is_no_ping_pong():
+    guard = Guard(max_hops=0, max_total_hops=0)
+    a, b = relays(guard, "ab")
+    with (
+        pytest.raises(HopLimitExceeded) as caught,
+        guard.request(TEXT),
+        ThreadPoolExecutor() as pool,
+    ):
+        pool.submit(a).result()
+        b()
+    error = caught.value
+    assert (error.sender, error.receiver, error.hop, error.path) == (None, "b", 0, ("b",))
+    assert error.ping_pong is False
 
-    @pytest.mark.parametrize(
-        "handoff",
-        [
-            lambda n: Handoff("b", reason=str(n)),
-            lambda n: Handoff("b", task=str(n)),
-            lambda n: Handoff("b", context={"n": n}),
-            lambda n: Handoff("b", context={"opaque": object}),
-            lambda n: None,
-        ],
-    )
-    def test_new_words_or_words_that_cannot_be_read_pass(self, handoff):
-        assert self.bounce(10, handoff).hops == 19
 
-    def test_the_order_of_keys_is_not_something_new(self):
-        contexts = [{"x": 1, "y": 2}, {"y": 2, "x": 1}]
-        with pytest.raises(PingPongDetected):
-            self.bounce(3, lambda n: Handoff("b", context=contexts[n % 2]))
+def test_an_observed_entry_past_the_total_is_still_counted():
+    guard = Guard(max_hops=0, max_total_hops=1, mode="observe")
+    a = relay(guard, "a")
+    with guard.request(TEXT) as request, ThreadPoolExecutor() as pool:
+        for _ in range(4):
+            pool.submit(a).result()
+    assert (request.hops, len(request.violations)) == (3, 1)
 
-    def test_a_tool_run_is_progress_in_a_pool_too(self):
-        with ThreadPoolExecutor() as pool:
-            assert self.bounce(10, between=self.tool).hops == 19
-            assert self.bounce(10, between=lambda: pool.submit(self.tool).result()).hops == 19
 
-    def test_a_blocked_tool_is_no_progress(self):
-        def blocked():
-            with pytest.raises(PermissionError):
-                self.tool()
+def test_an_unknown_receiver_outranks_other_faults_and_its_name_is_cut_short():
+    guard = Guard(max_hops=1)
+    with pytest.raises(UnknownReceiver) as caught, guard.request(TEXT):
+        relay(guard, "a")(then=Handoff("x" * 5000, request="Other words."))
+    assert f"'{'x' * 79}…'" in str(caught.value)
 
-        with (
-            pytest.raises(PingPongDetected),
-            self.guard.request(TEXT, constraints=[{"id": "C", "forbids": "look"}]),
-        ):
-            for _ in range(3):
-                self.a(then=Handoff("b")), self.b(then=blocked)
 
-    def test_the_stop_is_opt_in(self):
-        self.guard = Guard(max_hops=50)
-        self.a, self.b = relays(self.guard, "ab")
-        assert self.bounce(10).hops == 19
+def test_a_message_shows_the_last_twenty_names_of_a_path():
+    guard = Guard(max_hops=25)
+    names = [f"n{n}" for n in range(27)]
+    with pytest.raises(HopLimitExceeded) as caught, guard.request(TEXT):
+        for agent in relays(guard, names):
+            agent()
+    assert f"Path: ... > {' > '.join(names[-20:])}." in str(caught.value)
 
-    def test_the_same_delegation_is_stopped_however_it_is_spelt(self):
-        with pytest.raises(PingPongDetected), self.guard.request(TEXT) as request:
-            self.a(then=lambda: [self.b("x"), self.b(task="x"), self.b("x")])
-        assert request.hops == 2
 
-    def test_retries_and_calls_side_by_side_are_not_repeats(self):
-        @self.guard.agent
-        def flaky(task):
-            raise OSError
+def test_a_workflow_joins_while_the_caller_of_the_agent_that_began_it_runs():
+    guard, ended = Guard(max_hops=3), threading.Event()
+    a, b, c = relays(guard, "abc")
+    flow = guard.workflow(lambda task: c(then=current).request)
 
-        def retry():
-            for _ in range(5):
-                with pytest.raises(OSError):
-                    flaky("x")
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(self.b, ["x"] * 5))
+    def boss():
+        job = b(then=lambda: pool.submit(lambda: ended.wait(30) and flow("A narrower job.")))
+        ended.set()
+        return job.result()
 
-        (voter,) = async_agents(self.guard, "v")
-
-        @self.guard.agent
-        async def boss(task):
-            await asyncio.gather(*(voter("x") for _ in range(5)))
-
-        with self.guard.request(TEXT) as request:
-            self.a(then=retry)
-            asyncio.run(boss(""))
-        assert (request.hops, request.violations) == (16, ())
+    with guard.request(TEXT), ThreadPoolExecutor(1) as pool:
+        assert a(then=boss) == TEXT

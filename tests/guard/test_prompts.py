@@ -1,47 +1,12 @@
 """What the receiver really gets."""
 
-import copy
 import json
-import pickle
-from dataclasses import dataclass
 
 import pytest
 
-from hopguard import ConfigurationError, Guard, Handoff, RequestAltered, current, filters
+from hopguard import ConfigurationError, Guard, Handoff, RequestAltered, current
+from tests.guard.receiving import BLOCK, received, user
 from tests.watching import RULES, TEXT, relay
-
-BLOCK = (
-    "Constraints that bind every agent on this request:\n"
-    "- C1: Never call delete_records. (set by ops)\n"
-    "- C2: Answer in English. (set by orchestrator)\n"
-    "- C3: Never call drop_*. (set by legal)"
-)
-
-
-def received(prompt, text=TEXT, earlier=(), rules=(), mode="enforce", **options):
-    guard = Guard(max_hops=3, constraints=rules, mode=mode)
-    receiver = guard.agent(lambda task: task, name="b", **options)
-    with guard.request(text, earlier=earlier):
-        relay(guard, "a")()
-        return receiver(prompt)
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text):
-    return {"role": "assistant", "content": text}
-
-
-SYSTEM = {"role": "system", "content": "Be brief."}
-CALL = {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "type": "function"}]}
-RESULT = {"role": "tool", "tool_call_id": "1", "content": "rows"}
-USE = {
-    "role": "assistant",
-    "content": [{"type": "text", "text": "Hm"}, {"type": "tool_use", "id": "2"}],
-}
-USED = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "2", "content": "x"}]}
 
 
 @pytest.mark.parametrize(
@@ -52,6 +17,7 @@ USED = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "2", 
         (TEXT, f"before\n\n{TEXT}\n\n{BLOCK}"),
         (f"{TEXT}\nand soon", f"before\n\n{TEXT}\n\n{BLOCK}\n\nand soon"),
         ("before\n\ntask", f"before\n\n{TEXT}\n\n{BLOCK}\n\ntask"),
+        (f"{TEXT} And soon.", f"before\n\n{BLOCK}\n\n{TEXT} And soon."),
         (f"He said: {TEXT}", f"before\n\n{BLOCK}\n\nHe said: {TEXT}"),
         (f"{TEXT} or before, {BLOCK}", f"{TEXT} or before, {BLOCK}"),
     ],
@@ -67,6 +33,11 @@ def test_what_is_missing_goes_in_order_ahead_of_the_task(prompt, expected):
         ("yes", "two eyes", False),
         ("yes", "yesterday he said yes.", True),
         ("yes", "'yes'", True),
+        ("yes", "he said 'yes' twice", True),
+        ("yes", "yesterday, yes, yesterday", True),
+        ("top", "Now\nstop", False),
+        ("कर", "करो", False),
+        ("refund", "refund\U00017000", False),  # a letter that has no name in Unicode
         ("yes", "yes_no", False),
         ("yes", "YES", False),
         ("I can", "I can't", False),
@@ -133,6 +104,7 @@ def test_require_refuses_a_prompt_without_the_words_and_still_adds_the_rest():
     with pytest.raises(RequestAltered, match="'b' got from 'a'") as caught:
         received("one order", earlier=["one order"], verbatim="require")
     assert (caught.value.hop, caught.value.path) == (1, ("a", "b"))
+    assert (caught.value.sender, caught.value.receiver) == ("a", "b")
     with pytest.raises(RequestAltered):
         received(None, verbatim="require")
     whole = received(TEXT, earlier=["before"], rules=RULES, verbatim="require")
@@ -185,105 +157,13 @@ def test_the_brief_has_the_words_then_the_constraints_then_the_task():
         assert a(then=current).brief() == expected
 
 
-PICTURE = {"role": "user", "content": [{"type": "image_url"}, {"type": "text", "text": TEXT}]}
-E1, E2, ASK, TASK, RULE = map(user, ("one", "two", TEXT, "task", BLOCK))
+def test_the_words_are_found_after_any_number_of_near_misses():
+    for misses in range(100):
+        prompt = "yess " * misses + "yes"
+        assert received(prompt, "yes") is prompt
 
 
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ([], [E1, E2, ASK, RULE]),
-        ([SYSTEM, TASK], [SYSTEM, E1, E2, ASK, RULE, TASK]),
-        ([E1, CALL, RESULT, TASK], [E1, CALL, RESULT, E2, ASK, RULE, TASK]),
-        ([E1, USE, USED, ASK], [RULE, E1, USE, USED, E2, ASK]),
-        ([E2, CALL, RESULT], [E1, E2, CALL, RESULT, ASK, RULE]),
-        ([SYSTEM, E1, E2, PICTURE], [SYSTEM, RULE, E1, E2, PICTURE]),
-        ([E1, E2, assistant(TEXT)], [E1, E2, assistant(TEXT), ASK, RULE]),
-        ([E1, E2, ASK, assistant(BLOCK)], [RULE, E1, E2, ASK, assistant(BLOCK)]),
-    ],
-)
-def test_a_message_list_is_restored_in_a_copy(given, expected):
-    before = copy.deepcopy(given)
-    assert received(given, earlier=["one", "two"], rules=RULES) == expected
-    assert given == before
-
-
-def test_a_turn_said_twice_keeps_both_places():
-    given = [user("yes"), assistant("a"), user("yes"), assistant("b"), TASK]
-    assert received(given, earlier=["yes", "yes"]) == [*given[:4], ASK, TASK]
-
-
-def test_a_whole_list_is_passed_as_it_is():
-    given = [{"role": "developer", "content": BLOCK}, ASK]
-    assert received(given, rules=RULES) is given
-
-
-@dataclass
-class Said:
-    role: str
-    content: str
-
-
-@pytest.mark.parametrize(
-    "shape",
-    [
-        lambda role, text: (role, text),
-        lambda role, text: {"role": role, "parts": [{"text": text}]},
-        Said,
-    ],
-)
-@pytest.mark.parametrize("role", ["user", "assistant"])
-def test_restored_messages_take_the_shape_of_the_others(shape, role):
-    assert received([shape(role, "x")]) == [shape("user", TEXT), shape(role, "x")]
-
-
-def test_a_tuple_stays_a_tuple():
-    assert received((TASK,)) == (ASK, TASK)
-
-
-def test_appends_reach_the_callers_list_at_once_and_our_additions_do_not():
-    guard, history = Guard(max_hops=3), [TASK]
-
-    @guard.agent(history=filters.keep_last(1))
-    def inner(messages):
-        messages.append(assistant("4"))
-
-    @guard.agent
-    def outer(messages):
-        messages.append(assistant("1"))
-        assert history[-1] == assistant("1")
-        messages.extend(assistant(n) for n in "2")
-        messages += [assistant("3")]
-        inner(messages)
-        assert messages == [ASK, TASK, *map(assistant, "1234")]
-        assert type(copy.deepcopy(messages)) is type(pickle.loads(pickle.dumps(messages))) is list
-        del messages[1]
-
-    with guard.request(TEXT):
-        relay(guard, "first")()
-        outer(history)
-    assert history == [TASK, *map(assistant, "1234")]
-
-
-RESPONSES = [
-    {"type": "reasoning"},
-    {"type": "function_call", "call_id": "3"},
-    {"type": "function_call_output", "call_id": "3"},
-]
-
-
-@pytest.mark.parametrize(
-    ("history", "expected"),
-    [
-        (filters.remove_system, [ASK, CALL, RESULT, USE, USED, *RESPONSES]),
-        (filters.remove_tools, [SYSTEM, ASK, {**USE, "content": USE["content"][:1]}]),
-        (filters.keep_last(6), [ASK, USE, USED, *RESPONSES]),
-        (filters.keep_last(4), [ASK, *RESPONSES]),
-        (filters.keep_last(0), [ASK]),
-        (lambda messages: [m for m in messages if m.get("role") != "assistant"][:4], [SYSTEM, ASK]),
-    ],
-)
-def test_a_history_filter_runs_first_and_leaves_no_result_without_its_call(history, expected):
-    given = [SYSTEM, ASK, CALL, RESULT, USE, USED, *RESPONSES]
-    assert received(given, history=history) == expected
-    assert received(given, history=history, mode="observe") is given
+def test_a_rule_is_told_with_its_condition_and_its_way_out():
+    rule = {"id": "C1", "forbids": "pay", "when": "args.n > 9", "unless_approved": True}
+    line = "- C1: Never call pay when args.n > 9 without approval. (set by orchestrator)"
+    assert line in received("x", rules=[rule]).splitlines()

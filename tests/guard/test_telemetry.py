@@ -221,3 +221,19 @@ def test_a_call_outside_a_request_leaves_a_span_and_a_count(telemetry):
     assert span.attributes["hopguard.violation"] == "no_request"
     assert caught.value.trace_id == f"{span.context.trace_id:032x}"
     assert [point.value for point in telemetry.points("hopguard.violations")] == [1]
+
+
+@pytest.mark.parametrize("result", [None, Handoff(), Handoff("b")])
+def test_the_next_agent_in_a_loop_is_a_transfer_however_it_was_picked(telemetry, result):
+    guard = telemetry.guard()
+    a, b = relays(guard, "ab")
+    with guard.request(TEXT):
+        a(then=result), b()
+    assert telemetry.span("handoff a -> b").attributes["hopguard.kind"] == "transfer"
+
+
+def test_a_lone_agent_has_gone_no_depth(telemetry):
+    guard = telemetry.guard()
+    with guard.request(TEXT):
+        relay(guard, "a")()
+    assert telemetry.span("invoke_workflow agents").attributes["hopguard.depth"] == 0

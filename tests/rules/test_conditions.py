@@ -228,3 +228,8 @@ def test_a_frameworks_raw_arguments_are_held_to_their_schema(when, raw, expected
         assert refusal is None
     else:
         assert expected in refusal and ("can't be cleared" in refusal) == (when == "false")
+
+
+def test_outside_any_agent_a_condition_sees_none():
+    assert outcome("agent == '' && hop == 0 && path == []") == "blocked"
+    assert outcome("agent != '' || hop != 0 || path != []") == "ran"
