@@ -128,7 +128,11 @@ def benchmark(session, rival):
         success_codes=[0, 1],
         silent=True,
     )
-    session.run("python", *(["benchmarks/rivals.py", rival] if rival else ["benchmarks/speed.py"]))
+    if rival:
+        session.run("python", "benchmarks/rivals.py", rival)
+    else:
+        session.run("python", "benchmarks/speed.py")
+        session.run("python", "benchmarks/profile_hop.py")
 
 
 @nox.session(python=PYTHON, default=False)

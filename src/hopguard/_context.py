@@ -58,7 +58,7 @@ class Scope:
         """Start a branch from where the owner stood when this scope was copied."""
         stand = self.called.next or self.called
         branch = self.branch.fork(stand.turn)
-        branch.work = owner if hasattr(owner, "done") else None  # type: ignore[assignment]
+        branch.work = owner if hasattr(owner, "done") else None
         return Scope(self.session, branch, owner, focus=self.focus)
 
     def moved_to(self, owner: object) -> Scope:

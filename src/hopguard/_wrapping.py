@@ -30,6 +30,8 @@ class Site(Protocol):
 
 
 class Guarded(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    __iter__ = None  # wrapt 1 makes every proxy look iterable, and frameworks flatten tool lists
+
     def __init__(self, site: Site) -> None:
         super().__init__(site.fn, _calls(site))
         self._self_site = site
