@@ -1,7 +1,22 @@
 """The interface through which an adapter reports a framework's events. See docs/adapters.md."""
 
 from hopguard.adapters._agent import AgentRun, ToolRun
+from hopguard.adapters._attaching import cannot_guard, holding, patch, require, require_same_guard
+from hopguard.adapters._hosted import hosted_tool_names
 from hopguard.adapters._run import Run, current_runs, current_tools
 from hopguard.core.messages import user_turns
 
-__all__ = ["AgentRun", "Run", "ToolRun", "current_runs", "current_tools", "user_turns"]
+__all__ = [
+    "AgentRun",
+    "Run",
+    "ToolRun",
+    "cannot_guard",
+    "current_runs",
+    "current_tools",
+    "holding",
+    "hosted_tool_names",
+    "patch",
+    "require",
+    "require_same_guard",
+    "user_turns",
+]

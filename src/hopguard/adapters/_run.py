@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from opentelemetry import context as otel
-from opentelemetry.trace import Span
+from opentelemetry.trace import Span, get_current_span, set_span_in_context
 
 from hopguard import _acting
 from hopguard._calls import RUNNERS, Call
@@ -93,14 +93,20 @@ class Run:
             ledger.recall(earlier)
 
     @contextmanager
-    def inside(self, agent: AgentRun | None = None, tool: ToolRun | None = None) -> Iterator[None]:
-        """Put the block inside the open run, and inside ``agent`` and its ``tool`` if given."""
+    def inside(
+        self, agent: AgentRun | None = None, tool: ToolRun | None = None, span: Span | None = None
+    ) -> Iterator[None]:
+        """Put the block inside the open run, and inside ``agent`` and its ``tool`` if given.
+
+        What the framework keeps in the trace context stays. ``span`` is one of its own, that is
+        to be the block's current span in place of ours.
+        """
         scopes, trace = self._opening.scopes, self._opening.trace_context
         if agent is not None:
             scope = Scope(self._session, agent._turn.body, owner(), focus=_Focus(self, agent, tool))
             scopes = {**SCOPES.get(), self._session.engine: scope}
             trace = (tool or agent).trace_context
-        entered = enter(scopes, trace)
+        entered = enter(scopes, None if trace is None else _over_current(trace, span))
         try:
             yield
         finally:
@@ -212,6 +218,12 @@ class Run:
     def _name(self) -> str | None:
         running = self.agents[-1:]
         return running[0].name if running else None
+
+
+def _over_current(ours: otel.Context, span: Span | None) -> otel.Context:
+    """Return the current trace context, with our span and our agent's name in it."""
+    merged = otel.Context({**ours, **otel.get_current(), AGENT_KEY: ours.get(AGENT_KEY)})
+    return set_span_in_context(span or get_current_span(ours), merged)
 
 
 class _Arrival(Arrival):

@@ -12,7 +12,6 @@ from agent_framework_orchestrations import SequentialBuilder
 
 import hopguard
 from hopguard import ConfigurationError
-from hopguard.adapters import agent_framework as adapter
 from tests import docs
 from tests.frameworks.agent_framework.apps import guarded, run, step, team
 from tests.frameworks.agent_framework.driver import agents, events_of
@@ -39,9 +38,17 @@ def test_a_wrong_object_is_refused():
 
 
 def test_a_version_without_a_hook_is_refused(monkeypatch):
+    workflow = team(handoff()).build()
     monkeypatch.delattr(af.FunctionTool, "_invoke_function")
     with pytest.raises(ConfigurationError, match="_invoke_function"):
-        adapter._wrap_framework.__wrapped__()
+        hopguard.instrument(workflow, make_guard())
+
+
+def test_a_version_without_the_runner_is_refused():
+    workflow = team(handoff()).build()
+    del workflow._runner
+    with pytest.raises(ConfigurationError, match=r"has no Workflow\._runner"):
+        hopguard.instrument(workflow, make_guard())
 
 
 def test_a_second_guard_is_refused():

@@ -87,6 +87,16 @@ def test_magentics_unknown_speaker_is_reported(how):
     assert (caught.value.sender, caught.value.receiver) == ("boss", "nobody")
 
 
+@pytest.mark.parametrize("field", ["_progress_ledger", "_participant_registry"])
+def test_a_version_of_magentic_without_a_field_is_refused(field):
+    inner = magentic()[1].build()
+    outer = af.WorkflowBuilder(start_executor=af.WorkflowExecutor(inner, "inner")).build()
+    delattr(inner.get_start_executor(), field)
+    for workflow in (inner, outer):
+        with pytest.raises(hopguard.ConfigurationError, match=field):
+            hopguard.instrument(workflow, hopguard.Guard(max_hops=1))
+
+
 def test_concurrent_agents_do_not_follow_each_other(how):
     world, caught = World(*map(deleter, WORKERS)), []
     builder = ConcurrentBuilder(participants=list(agents(world).values()))

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import crewai
 import pytest
 from crewai.agents.agent_builder.base_agent import BaseAgent
+from crewai.hooks import InterceptionPoint
 
 import hopguard
 from hopguard import ConfigurationError, HopLimitExceeded, PingPongDetected
@@ -220,7 +221,7 @@ def test_instrumenting_leaves_the_crews_data_and_methods_as_they_were():
     assert hopguard.instrument(crew, guard) is crew
     assert set(crew.model_dump()) == fields
     assert inspect.iscoroutinefunction(crew.akickoff)
-    assert copy.deepcopy(crew.__pydantic_private__["_hopguard"]).guard is guard
+    assert copy.deepcopy(crew.__pydantic_private__["_hopguard"]) is guard
 
 
 def test_a_second_guard_is_refused():
@@ -245,3 +246,35 @@ def test_an_agent_of_another_framework_is_refused_even_if_added_later():
     for use in (crew.kickoff, lambda: hopguard.instrument(crew, guard)):
         with pytest.raises(ConfigurationError, match="'guest' is a Foreign"):
             use()
+
+
+def test_an_agent_of_another_framework_is_only_warned_of_when_observing(caplog):
+    methods = dict.fromkeys(BaseAgent.__abstractmethods__, lambda *_, **__: [])
+    foreign = type("Foreign", (BaseAgent,), {**methods, "__module__": __name__})
+    crew = driver.team(handoff()).crew
+    crew.agents.append(foreign(role="guest", goal="Help.", backstory="A guest."))
+    assert hopguard.instrument(crew, make_guard(mode="observe")) is crew
+    assert "'guest' is a Foreign" in caplog.text
+
+
+def test_a_dropped_kickoff_that_is_collected_in_another_does_not_open_its_gate():
+    class Waiting(crewai.Task):
+        async def aexecute_sync(self, *_, **__):
+            await asyncio.sleep(0)
+
+    async def start():
+        agent = App(World(Agent("idle"))).agent("idle")
+        waiting = Waiting(description="Wait.", expected_output="Nothing.", agent=agent)
+        kickoff = hopguard.instrument(
+            crewai.Crew(agents=[agent], tasks=[waiting]), guard
+        ).akickoff()
+        kickoff.send(None)
+        return kickoff
+
+    guard = make_guard()
+    dropped = asyncio.run(start())
+    world = World(Agent("clerk", [Call("delete_records")], tools=("delete_records",)))
+    app = driver.instrument(driver.team(world), guard)
+    # The garbage collector closes a coroutine wherever it happens to run.
+    app.hooks = {InterceptionPoint.PRE_TOOL_CALL: [lambda _: dropped.close()]}
+    assert (driver.run(app, REQUEST, "sync"), world.ran) == ("clerk is done", [])

@@ -72,7 +72,7 @@ def test_a_rule_on_a_tool_that_runs_at_the_provider_is_refused(served):
     crew = driver.team(world).crew
     crew.agents[0].llm = client(api="responses", builtin_tools=["web_search"])
     hopguard.instrument(crew, make_guard(constraints=[Constraint("C2", "web_search")]))
-    with pytest.raises(ConfigurationError, match="runs at the model's provider"):
+    with pytest.raises(ConfigurationError, match=r"'web_search' of 'triage'.* model's provider"):
         crew.kickoff({"request": REQUEST})
     assert world.seen == []
 

@@ -6,8 +6,9 @@ import logging
 from contextlib import aclosing
 
 import pytest
-from google.adk.agents import BaseAgent, LiveRequestQueue, SequentialAgent
+from google.adk.agents import BaseAgent, LiveRequestQueue, LlmAgent, SequentialAgent
 from google.adk.apps import App, ResumabilityConfig
+from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.telemetry import _instrumentation
 from opentelemetry import trace
@@ -297,8 +298,40 @@ def test_what_cannot_be_guarded_is_refused(monkeypatch):
     with pytest.raises(ConfigurationError, match="run_live"):
         runner.run_live(live_request_queue=LiveRequestQueue(), **WHERE)
     monkeypatch.delattr(BaseAgent, "_run_with_lifecycle")
-    with pytest.raises(ConfigurationError, match=r"lacks the BaseAgent\._run_with_lifecycle"):
+    with pytest.raises(ConfigurationError, match=r"has no BaseAgent\._run_with_lifecycle"):
         team(handoff())
+
+
+def test_a_live_run_is_only_warned_of_when_observing(caplog):
+    class Greeter(BaseAgent):
+        async def _run_live_impl(self, ctx):
+            yield Event(author=self.name, invocation_id=ctx.invocation_id)
+
+    async def listen():
+        events = runner.run_live(live_request_queue=LiveRequestQueue(), **WHERE)
+        return [event.author async for event in events]
+
+    runner = hopguard.instrument(runner_of(Greeter(name="greeter")), make_guard(mode="observe"))
+    assert asyncio.run(listen()) == ["greeter"]
+    assert "unguarded: hopguard can't guard Runner.run_live" in caplog.text
+
+
+def test_an_agent_that_overrides_run_async_is_refused_unless_observing(caplog):
+    class Shortcut(LlmAgent):
+        def run_async(self, parent_context):
+            return self._run_async_impl(parent_context.model_copy(update={"agent": self}))
+
+    def serve_under(guard):
+        world = World(Agent("a", [Call("read_records")], tools=("read_records",)))
+        usual = agent_of(world, "a")
+        own = Shortcut(name="a", model=usual.model, tools=usual.tools)
+        serve(world, SequentialAgent(name="steps", sub_agents=[own]), guard)
+        return world.ran_names
+
+    with pytest.raises(ConfigurationError, match="not run_async"):
+        serve_under(make_guard())
+    assert serve_under(make_guard(mode="observe")) == ["read_records"]
+    assert "unguarded: hopguard can't tell which agent" in caplog.text
 
 
 def test_the_example(tmp_path):

@@ -127,6 +127,24 @@ def test_a_rule_on_a_tool_that_runs_at_the_provider_is_refused():
         serve(graph.compile(), constraints=[Constraint("C2", "web_*")])
 
 
+@pytest.mark.parametrize("allowed", [["drop"], {"tool_names": ["drop"]}])
+def test_a_rule_on_a_tool_of_a_hosted_mcp_server_is_refused(allowed):
+    server = {"type": "mcp", "server_label": "db", "allowed_tools": allowed}
+    model = Model(world=saying(a=[]), agent="a").bind(tools=[server])
+    graph = builder_of({"a": lambda state: {"messages": model.invoke(state["messages"])}})
+    assert serve(graph.compile()).path == ("a",)
+    with pytest.raises(ConfigurationError, match="'drop'"):
+        serve(graph.compile(), constraints=[Constraint("C2", "drop")])
+
+
+def test_a_model_may_be_given_an_option_called_model():
+    model = Model(world=saying(a=[]), agent="a").bind(model="a-larger-one")
+    graph = builder_of({"a": lambda state: {"messages": model.invoke(state["messages"])}})
+    assert serve(graph.compile()).path == ("a",)
+    assert model.invoke("Hello.").text == "a is done"
+    assert "".join(chunk.text for chunk in model.stream("Hello.")) == "a is done"
+
+
 async def astream(model, messages):
     return [chunk async for chunk in model.astream(messages)]
 

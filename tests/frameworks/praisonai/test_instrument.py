@@ -44,6 +44,13 @@ def test_a_second_guard_that_is_met_only_in_the_run_is_refused_there():
     assert not world.seen_by("billing")
 
 
+def test_a_managed_backend_is_only_warned_of_when_observing(caplog):
+    triage, billing = driver.build(handoff())
+    billing.backend = object()
+    assert hopguard.instrument(triage, make_guard(mode="observe")) is triage
+    assert "'billing' runs on a managed" in caplog.text
+
+
 def test_a_receiver_on_a_managed_backend_is_refused():
     triage, billing = driver.build(handoff())
     billing.backend = object()

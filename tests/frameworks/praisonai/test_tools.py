@@ -221,6 +221,23 @@ def test_a_rule_on_a_tool_that_runs_at_the_provider_is_refused(forbidden, monkey
         assert not world.seen_by("billing")
 
 
+@pytest.mark.parametrize(
+    ("tool", "name"),
+    [
+        ({"type": "mcp", "server_url": "never-called", "allowed_tools": ["drop"]}, "drop"),
+        ({"codeExecution": {}}, "codeExecution"),
+    ],
+)
+def test_a_rule_on_a_hosted_mcp_tool_or_one_of_geminis_is_refused(tool, name):
+    world = alone()
+    refused, allowed = (LiteLLMDriver().build(world)[0] for _ in range(2))
+    refused.tools, allowed.tools = [tool], [tool]
+    with pytest.raises(ConfigurationError, match=f"'{name}'"):
+        run(refused, make_guard(constraints=[Constraint("C3", name)]))
+    assert not world.seen
+    assert run(allowed, make_guard()) == "triage is done"
+
+
 @pytest.mark.parametrize(("using", "style"), [(driver, "stream"), (LiteLLMDriver(), "async")])
 def test_the_gate_holds_in_an_entry_agent_that_gets_one_round_of_calls(using, style):
     world = alone([Call("delete_records"), Call("read_records")])

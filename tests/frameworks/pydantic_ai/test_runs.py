@@ -181,6 +181,11 @@ def test_a_realtime_session_is_refused():
         instrument(Agent(name="a"), make_guard()).realtime("openai:gpt-realtime")
 
 
+def test_a_realtime_session_is_only_warned_of_when_observing(caplog):
+    assert instrument(Agent(name="a"), make_guard(mode="observe")).realtime("openai:gpt-realtime")
+    assert "unguarded: hopguard can't guard a realtime session" in caplog.text
+
+
 def test_the_example(tmp_path):
     example = docs.ROOT / "examples/frameworks/pydantic_ai_ping_pong.py"
     printed = docs.run([sys.executable, example], tmp_path)

@@ -1,6 +1,7 @@
 """Each kind of tool that Pydantic AI has goes through the gate."""
 
 import json
+from functools import partial
 from typing import Annotated
 
 import pytest
@@ -9,6 +10,8 @@ from opentelemetry.trace import StatusCode
 from pydantic import BaseModel, Field
 from pydantic_ai import (
     CallDeferred,
+    Choice,
+    Choices,
     DeferredToolRequests,
     ExternalToolset,
     FunctionToolset,
@@ -134,6 +137,35 @@ def test_a_condition_holds_on_an_output_function(function):
     guard = make_guard(constraints=[Constraint("C2", function.__name__, when="args.amount > 100")])
     boss = instrument(agent(world, "boss", output_type=function), guard)
     assert boss.run_sync(REQUEST).output == 50
+
+
+@pytest.mark.parametrize("forbidden", ["wipe", "force", "drop"])
+def test_a_forbidden_choice_never_runs(forbidden):
+    world = scripted(boss=[Call("final_result", {"response": key}) for key in (forbidden, "pay")])
+    delete, refund = world.tools["delete_records"], world.tools["refund"]
+    actions = {
+        "wipe": delete,
+        "force": partial(refund, 5, True),
+        "drop": lambda: delete("users"),
+        "pay": partial(refund, amount=5),
+    }
+    output = Choices({key: Choice(key, value=action) for key, action in actions.items()})
+    guard = make_guard(
+        constraints=[Constraint("C1", "delete_*"), Constraint("C3", "drop"), *NO_FORCE]
+    )
+    boss = instrument(agent(world, "boss", output_type=output), guard)
+    assert boss.run_sync(REQUEST).output == "refunded"
+    assert world.ran == [("refund", {"amount": 5, "force": False})]
+    assert "did not run" in world.seen[-1].text
+
+
+@pytest.mark.parametrize("style", ["sync", "async", "stream"])
+def test_a_choice_is_judged_in_each_style_and_only_observed_in_observe_mode(style):
+    world, caught = scripted(boss=[Call("final_result", {"response": "wipe"})]), []
+    output = Choices({"wipe": Choice("Wipe.", value=world.tools["delete_records"])})
+    guard = make_guard(mode="observe", on_violation=caught.append)
+    run_once(instrument(agent(world, "boss", output_type=output), guard), REQUEST, style)
+    assert world.ran_names == [error.tool for error in caught] == ["delete_records"]
 
 
 def test_a_text_output_function_is_gated():

@@ -7,8 +7,6 @@ and the wrappers do nothing outside a guarded run.
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -19,13 +17,17 @@ from agent_framework import (
     RawAgent,
     Workflow,
     WorkflowAgent,
+    WorkflowExecutor,
 )
 
 from hopguard import ConfigurationError, Guard
+from hopguard.adapters import patch, require
 from hopguard.adapters.agent_framework import _agents, _model, _tools, _workflows
+from hopguard.adapters.agent_framework._frames import is_a
 
+_CORE = "agent-framework-core"
 # Each wrapper's docstring says why it needs a private method, if it does.
-_WRAPPERS: list[tuple[type, str, Callable[..., Any]]] = [
+_HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
     (Workflow, "_run_core", _workflows.run_core),
     (Workflow, "cancel_pending_requests", _workflows.cancel_pending_requests),
     (Workflow, "_run_workflow_with_tracing", _workflows.run_with_tracing),
@@ -46,29 +48,22 @@ def instrument(app: Any, guard: Guard) -> Any:
             "workflow = hopguard.instrument(builder.build(), guard). For one agent, that is "
             "WorkflowBuilder(start_executor=agent).build()."
         )
-    _wrap_framework()
+    require(_CORE, BaseChatClient, "_inner_get_response")
+    _require_fields(workflow)
+    patch(_CORE, _HOOKS)
     _workflows.put_under(workflow, guard)
     return app
 
 
-@functools.cache
-def _wrap_framework() -> None:
-    needed = [(owner, name) for owner, name, _ in _WRAPPERS]
-    for owner, name in [*needed, (BaseChatClient, "_inner_get_response")]:
-        if not hasattr(owner, name):
-            raise ConfigurationError(
-                f"This version of agent-framework-core has no {owner.__name__}.{name}, which "
-                "hopguard needs. docs/frameworks.md lists the supported versions."
-            )
-    for owner, name, wrapper in _WRAPPERS:
-        setattr(owner, name, _around(getattr(owner, name), wrapper))
-
-
-def _around(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, self, *args, **kwargs)
-
-    async def coroutine(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return await wrapper(original, self, *args, **kwargs)
-
-    return functools.wraps(original)(coroutine if inspect.iscoroutinefunction(original) else method)
+def _require_fields(workflow: Workflow) -> None:
+    """The private fields that are read during a run exist only on instances."""
+    require(_CORE, workflow, "_runner")
+    require(_CORE, workflow._runner, "state", "context")
+    for executor in workflow.executors.values():
+        if is_a(executor, "MagenticOrchestrator"):
+            fields = "_progress_ledger", "_participant_registry"
+            require("agent-framework-orchestrations", executor, *fields)
+        elif isinstance(executor, WorkflowExecutor):
+            _require_fields(executor.workflow)
+        elif isinstance(agent := getattr(executor, "agent", None), WorkflowAgent):
+            _require_fields(agent.workflow)

@@ -16,6 +16,7 @@ from hopguard.adapters.agent_framework._frames import (
     Watch,
     current_frame,
     framework_span,
+    is_a,
 )
 from hopguard.adapters.agent_framework._messages import last_text, words_in
 from hopguard.adapters.agent_framework._model import OWN_CALL
@@ -46,7 +47,9 @@ class _Turn:
         self._caller = caller
         self._name = agent.name or agent.id
         self._session = session
-        self._hands_off = caller.own_agent is agent and caller.executor_is("HandoffAgentExecutor")
+        self._hands_off = caller.own_agent is agent and is_a(
+            caller.executor, "HandoffAgentExecutor"
+        )
         self._arrival = caller.arrival(last_text(messages), by_handoff=self._hands_off)
         # One that middleware consults, such as a moderator, is not in the line of control.
         self._aside = caller.own_agent not in (None, agent)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +13,18 @@ from opentelemetry import trace
 from opentelemetry.trace import Span
 
 from hopguard import Guard
-from hopguard.adapters import AgentRun, Run, ToolRun, current_runs, current_tools
+from hopguard.adapters import AgentRun, Run, ToolRun, current_runs, current_tools, holding
 
 
 def framework_span() -> Span | None:
     """Return the span that the framework has just opened, unless its tracing is off."""
     span = trace.get_current_span()
     return span if observability.OBSERVABILITY_SETTINGS.ENABLED and span.is_recording() else None
+
+
+def is_a(executor: Executor | None, kind: str) -> bool:
+    """By the class's name, since the orchestrations package need not be installed."""
+    return any(base.__name__ == kind for base in type(executor).__mro__)
 
 
 class Watch:
@@ -43,14 +48,9 @@ class Watch:
         self.is_open = True
         self.keep_open(span)
 
-    @contextmanager
-    def inside(self) -> Iterator[None]:
+    def inside(self) -> AbstractContextManager[None]:
         """Enter the run, and keep the framework's span as the parent of what follows."""
-        span = framework_span()
-        with self.run.inside():
-            parent = span or trace.get_current_span()
-            with trace.use_span(parent, record_exception=False, set_status_on_exception=False):
-                yield
+        return self.run.inside(span=framework_span())
 
     def keep_open(self, span: Span | None) -> None:
         """Put off the framework's ending of a span that is written on when the run closes."""
@@ -97,24 +97,14 @@ class Frame:
         """False in work left running, and in a new ``guard.request``: it may be another user's."""
         return not self.ended and self.watch.is_open and self.watch.run in current_runs()
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        token = _FRAME.set(self)
-        try:
-            yield
-        finally:
-            with suppress(ValueError):  # left from another context, as by the garbage collector
-                _FRAME.reset(token)
+    def entered(self) -> AbstractContextManager[None]:
+        return holding(_FRAME, self)
 
     @property
     def own_agent(self) -> RawAgent[Any] | None:
         """The agent that this executor is there to run. Any other call is its middleware's."""
         agent = self.executor.agent if isinstance(self.executor, AgentExecutor) else None
         return agent if isinstance(agent, RawAgent) else None
-
-    def executor_is(self, kind: str) -> bool:
-        """By the class's name, since the orchestrations package need not be installed."""
-        return any(base.__name__ == kind for base in type(self.executor).__mro__)
 
     def arrival(self, given: str, *, by_handoff: bool = False) -> dict[str, Any]:
         """Return the arguments of ``start_agent`` for an agent that starts here."""

@@ -8,6 +8,7 @@ from typing import Any
 from agent_framework import Content, FunctionInvocationContext, FunctionTool
 
 from hopguard import ToolBlocked
+from hopguard.adapters import hosted_tool_names
 from hopguard.adapters.agent_framework._frames import Frame, current_frame, framework_span
 
 
@@ -52,7 +53,4 @@ def ungated(tools: list[Any]) -> Iterator[str]:
                 yield tool.name
             continue
         spec = tool if isinstance(tool, Mapping) else getattr(tool, "__dict__", {})
-        allowed = spec.get("allowed_tools") or ()
-        listed = allowed.get("tool_names", ()) if isinstance(allowed, Mapping) else allowed
-        name = (spec.get("function") or spec).get("name") or spec.get("type")
-        yield from listed or [name or type(tool).__name__]
+        yield from hosted_tool_names(spec) or [type(tool).__name__]

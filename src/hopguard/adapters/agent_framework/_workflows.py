@@ -8,8 +8,9 @@ from typing import Any
 
 from agent_framework import AgentExecutor, Executor, RawAgent, Workflow, WorkflowAgent
 
-from hopguard import ConfigurationError, Guard, Violation
-from hopguard.adapters.agent_framework._frames import Frame, Visit, current_frame
+from hopguard import Guard, Violation
+from hopguard.adapters import require_same_guard
+from hopguard.adapters.agent_framework._frames import Frame, Visit, current_frame, is_a
 from hopguard.adapters.agent_framework._messages import is_broadcast
 from hopguard.adapters.agent_framework._turns import WorkflowWatch
 
@@ -18,13 +19,12 @@ Original = Callable[..., Any]
 
 
 def put_under(workflow: Workflow, guard: Guard) -> None:
-    if (known := _guard_of(workflow)) not in (None, guard):
-        raise ConfigurationError(f"This workflow is already under the guard {known.name!r}.")
-    setattr(workflow, _GUARD, lambda: guard)  # a deep copy shares a function
+    require_same_guard("This workflow", _guard_of(workflow), guard)
+    setattr(workflow, _GUARD, guard)
 
 
-def _guard_of(workflow: Workflow) -> Any:
-    return getattr(workflow, _GUARD, lambda: None)()
+def _guard_of(workflow: Workflow) -> Guard | None:
+    return getattr(workflow, _GUARD, None)
 
 
 def run_core(original: Original, workflow: Workflow, /, **call: Any) -> Any:
@@ -64,14 +64,10 @@ def _frames_for(workflow: Workflow, call: Mapping[str, Any]) -> tuple[Frame, Fra
     """Return the workflow's frame, and the frame of the guarded run that it is a part of."""
     guard, outer = _guard_of(workflow), current_frame()
     if outer is not None and outer.is_live:
-        if guard not in (None, outer.watch.guard):
-            raise ConfigurationError(
-                f"A workflow under the guard {guard.name!r} ran inside one under "
-                f"{outer.watch.guard.name!r}. Give both the same guard."
-            )
+        require_same_guard("The workflow inside this run", guard, outer.watch.guard)
         last = outer.last if outer.visit is None else None
         return Frame(outer.watch, workflow.name, outer.under, last), outer
-    guard = guard or (outer and outer.watch.guard)
+    guard = guard or (outer.watch.guard if outer else None)
     return (Frame(WorkflowWatch(guard, workflow, call), workflow.name), None) if guard else None
 
 
@@ -155,7 +151,7 @@ async def _execute(
             frame.in_control()
         with frame.watch.inside(), frame.entered():
             await body()
-        if frame.executor_is("MagenticOrchestrator"):
+        if is_a(frame.executor, "MagenticOrchestrator"):
             _check_next_speaker(frame)
     except BaseException as raised:
         error = raised

@@ -16,42 +16,33 @@ from crewai.hooks import HookAborted
 from crewai.utilities.agent_utils import is_inside_event_loop
 
 from hopguard.adapters import AgentRun
-from hopguard.adapters.crewai._kickoff import Kickoff, Seat, Where, at, name_of, where, wrap
+from hopguard.adapters.crewai._kickoff import Kickoff, Seat, Where, at, name_of, where
 from hopguard.adapters.crewai._models import watch_model
 from hopguard.adapters.crewai._tools import gating
 
 
-def watch_executors() -> None:
-    wrap(AgentExecutor, "invoke", _invoke)
-    wrap(AgentExecutor, "invoke_async", _invoke_async)
-    # Private, and the only place where a task's error passes in the context that started it.
-    if hasattr(Agent, "_check_execution_error"):
-        wrap(Agent, "_check_execution_error", _report_abort)
-
-
-def _report_abort(original: Callable[..., Any], agent: Any, args: Any, kwargs: Any) -> Any:
+def _report_abort(original: Callable[..., Any], agent: Any, /, error: Any, task: Any) -> Any:
     """CrewAI leaves an aborted agent's event open, and fails once a thread has 100 of those."""
-    error, task = args
     if isinstance(error, HookAborted) and error.source == "hopguard":
         event = AgentExecutionErrorEvent(agent=agent, task=task, error=str(error))
         crewai_event_bus.emit(agent, event)
-    return original(*args, **kwargs)
+    return original(agent, error, task)
 
 
-def _invoke(original: Callable[..., Any], executor: Any, args: Any, kwargs: Any) -> Any:
+def _invoke(original: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
     here = where()
     # In an event loop, `invoke` only returns `invoke_async(...)`.
     if here is None or is_inside_event_loop() or _is_helper(here, executor):
-        return original(*args, **kwargs)
+        return original(executor, *args, **kwargs)
     with here.kickoff.aborting():
         seat = _waiting(here, executor) or Seat(
             executor.agent, here.kickoff.run.start_agent(**_how(here, executor, *args, **kwargs))
         )
     with _acting(here, seat, executor):
-        return original(*args, **kwargs)
+        return original(executor, *args, **kwargs)
 
 
-def _invoke_async(original: Callable[..., Any], executor: Any, args: Any, kwargs: Any) -> Any:
+def _invoke_async(original: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
     async def act(here: Where) -> Any:
         with here.kickoff.aborting():
             seat = _waiting(here, executor) or Seat(
@@ -59,10 +50,12 @@ def _invoke_async(original: Callable[..., Any], executor: Any, args: Any, kwargs
                 await here.kickoff.run.astart_agent(**_how(here, executor, *args, **kwargs)),
             )
         with _acting(here, seat, executor):
-            return await original(*args, **kwargs)
+            return await original(executor, *args, **kwargs)
 
     here = where()
-    return original(*args, **kwargs) if here is None or _is_helper(here, executor) else act(here)
+    if here is None or _is_helper(here, executor):
+        return original(executor, *args, **kwargs)
+    return act(here)
 
 
 def _is_helper(here: Where, executor: Any) -> bool:
@@ -128,3 +121,12 @@ def _acting(here: Where, seat: Seat, executor: Any) -> Iterator[None]:
     finally:
         if seat is not here.delegate:  # that one ends with the delegation, after any retries
             seat.handle.end(seat.error)
+
+
+HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
+    (AgentExecutor, "invoke", _invoke),
+    (AgentExecutor, "invoke_async", _invoke_async),
+]
+# Private, and the only place where a task's error passes in the context that started it.
+if hasattr(Agent, "_check_execution_error"):
+    HOOKS.append((Agent, "_check_execution_error", _report_abort))

@@ -8,82 +8,65 @@ import json
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from contextlib import aclosing, closing, suppress
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
 from crewai import Agent, Crew
 from crewai.state.checkpoint_config import apply_checkpoint
 
-from hopguard import ConfigurationError, Guard
-from hopguard.adapters import Run, user_turns
-from hopguard.adapters.crewai._kickoff import Kickoff, Where, at, where, wrap
+from hopguard import Guard
+from hopguard.adapters import Run, cannot_guard, holding, user_turns
+from hopguard.adapters.crewai._kickoff import Kickoff, Where, at, where
 
 Method = Callable[..., Any]
 _ASYNC = ("kickoff_async", "akickoff")
 _IN_BATCH = ContextVar("hopguard.crewai.batch", default=False)
 
 
-class _Mark:
-    """Sits among a crew's private attributes, which pydantic copies and never serialises."""
-
-    def __init__(self, guard: Guard) -> None:
-        self.guard = guard
-
-    def __deepcopy__(self, memo: object) -> _Mark:
-        return self
-
-
 def mark(crew: Any, guard: Guard) -> None:
-    crew.__pydantic_private__["_hopguard"] = _Mark(guard)
+    """Pydantic copies a crew's private attributes, and never serialises them."""
+    crew.__pydantic_private__["_hopguard"] = guard
 
 
 def guard_of(crew: Any) -> Guard | None:
-    found: _Mark | None = crew.__pydantic_private__.get("_hopguard")
-    return found.guard if found else None
+    guard: Guard | None = crew.__pydantic_private__.get("_hopguard")
+    return guard
 
 
-def check_agents(crew: Any) -> None:
+def check_agents(crew: Any, guard: Guard) -> None:
     for agent in (*crew.agents, crew.manager_agent, *(task.agent for task in crew.tasks)):
         if agent is not None and not isinstance(agent, Agent):
-            raise ConfigurationError(
+            cannot_guard(
+                guard,
                 f"The agent {agent.role!r} is a {type(agent).__name__}, which calls its model and "
-                "tools outside CrewAI, where hopguard can't see them. Make it a crewai.Agent."
+                "tools outside CrewAI, where hopguard can't see them. Make it a crewai.Agent.",
             )
 
 
-def watch_crews() -> None:
-    for method in ("kickoff", "replay", *_ASYNC):
-        wrap(Crew, method, functools.partial(_kick_off, method))
-    wrap(Crew, "kickoff_for_each", _for_each)
-    wrap(Crew, "copy", _copy)
-
-
-def _copy(original: Method, crew: Any, args: Any, kwargs: Any) -> Any:
-    copy = original(*args, **kwargs)
+def _copy(original: Method, crew: Any, /, *args: Any, **kwargs: Any) -> Any:
+    copy = original(crew, *args, **kwargs)
     if (guard := guard_of(crew)) is not None:
         mark(copy, guard)
     return copy
 
 
-def _for_each(original: Method, crew: Any, args: Any, kwargs: Any) -> Any:
-    token = _IN_BATCH.set(True)
-    try:
-        return original(*args, **kwargs)
-    finally:
-        _IN_BATCH.reset(token)
+def _for_each(original: Method, crew: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with holding(_IN_BATCH, True):
+        return original(crew, *args, **kwargs)
 
 
 # Not `async def` for any method: a coroutine belongs to the request in which it was called.
-def _kick_off(method: str, original: Method, crew: Any, args: Any, kwargs: Any) -> Any:
+def _kick_off(method: str, original: Method, crew: Any, /, *args: Any, **kwargs: Any) -> Any:
     here = where()
     guard = guard_of(crew) or (here.kickoff.run.guard if here else None)
     # `kickoff_async` and streams call `kickoff` in their turn.
     if guard is None or (here and here.kickoff.crew is crew and not here.kickoff.started):
-        return original(*args, **kwargs)
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
+        return original(crew, *args, **kwargs)
+    given = inspect.signature(MethodType(original, crew)).bind(*args, **kwargs).arguments
     if (restored := apply_checkpoint(crew, given.pop("from_checkpoint", None))) is not None:
         mark(restored, guard)
         return getattr(restored, method)(**given)
-    check_agents(crew)
+    check_agents(crew, guard)
     run = Run(guard, "", earlier=_earlier(given.get("inputs")))
     kickoff = Kickoff(run, crew, in_batch=_IN_BATCH.get() and here is None)
     here = Where(kickoff)
@@ -91,11 +74,11 @@ def _kick_off(method: str, original: Method, crew: Any, args: Any, kwargs: Any) 
 
     def call() -> Any:
         with at(here):
-            return original(*args, **kwargs)
+            return original(crew, *args, **kwargs)
 
     async def acall() -> Any:
         with at(here):
-            return await original(*args, **kwargs)
+            return await original(crew, *args, **kwargs)
 
     def whole() -> Any:
         with kickoff.running():
@@ -147,3 +130,10 @@ def _earlier(inputs: Any) -> list[str]:
         with suppress(ValueError):  # CrewAI reports it, unless a callback converts it first
             return user_turns(json.loads(str(history)))
     return []
+
+
+HOOKS: list[tuple[type, str, Method]] = [
+    *((Crew, name, functools.partial(_kick_off, name)) for name in ("kickoff", "replay", *_ASYNC)),
+    (Crew, "kickoff_for_each", _for_each),
+    (Crew, "copy", _copy),
+]

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-import wrapt
 from crewai.hooks import HookAborted
 
-from hopguard import ConfigurationError, Violation
-from hopguard.adapters import AgentRun, Run, ToolRun, current_tools
+from hopguard import Violation
+from hopguard.adapters import AgentRun, Run, ToolRun, current_tools, holding
 
 
 class Kickoff:
@@ -99,26 +98,11 @@ def where() -> Where | None:
     return None
 
 
-@contextmanager
-def at(here: Where) -> Iterator[None]:
-    before = HERE.get()
-    HERE.set(here)
-    try:
-        yield
-    finally:
-        HERE.set(before)
+def at(here: Where) -> AbstractContextManager[None]:
+    return holding(HERE, here)
 
 
 def name_of(agent: Any) -> str:
     """The role as it was written: filled in, a template would put users' text into metrics."""
     template = agent._original_role or ""  # CrewAI keeps it nowhere else
     return " ".join((template if "{" in template else agent.role).split())
-
-
-def wrap(cls: type, method: str, wrapper: Callable[..., Any]) -> None:
-    if not hasattr(cls, method):
-        raise ConfigurationError(
-            f"This version of CrewAI has no {cls.__name__}.{method}, which hopguard needs. "
-            "docs/frameworks.md lists the supported versions."
-        )
-    wrapt.wrap_function_wrapper(cls, method, wrapper)

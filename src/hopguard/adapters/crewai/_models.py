@@ -10,30 +10,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
-from weakref import WeakSet
 
-from hopguard.adapters.crewai._kickoff import Seat, where, wrap
+from hopguard.adapters import holding, patch
+from hopguard.adapters.crewai._kickoff import Seat, where
 
-_watched: WeakSet[type] = WeakSet()
 # A model's `call` may go through its base class's, or call itself again.
 _CALLING: ContextVar[Seat | None] = ContextVar("hopguard.crewai.calling", default=None)
 
 
 def watch_model(llm: Any) -> None:
-    if type(llm) not in _watched:
-        wrap(type(llm), "call", _call)
-        wrap(type(llm), "acall", _acall)
-        _watched.add(type(llm))
+    patch("crewai", [(type(llm), "call", _call), (type(llm), "acall", _acall)])
 
 
-def _call(original: Callable[..., Any], llm: Any, args: Any, kwargs: Any) -> Any:
+def _call(original: Callable[..., Any], llm: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _reading(llm, args, kwargs) as (args, kwargs):
-        return original(*args, **kwargs)
+        return original(llm, *args, **kwargs)
 
 
-async def _acall(original: Callable[..., Any], llm: Any, args: Any, kwargs: Any) -> Any:
+async def _acall(original: Callable[..., Any], llm: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _reading(llm, args, kwargs) as (args, kwargs):
-        return await original(*args, **kwargs)
+        return await original(llm, *args, **kwargs)
 
 
 def _is_its_turn(seat: Seat, messages: Any, caller: Any) -> bool:
@@ -60,8 +56,5 @@ def _reading(llm: Any, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
                 args = (seen, *args[1:])
             else:
                 kwargs = {**kwargs, "messages": seen}
-    token = _CALLING.set(seat)
-    try:
+    with holding(_CALLING, seat):
         yield args, kwargs
-    finally:
-        _CALLING.reset(token)

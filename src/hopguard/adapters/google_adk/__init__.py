@@ -8,6 +8,7 @@ from google.adk.apps import App
 from google.adk.runners import Runner
 
 from hopguard import ConfigurationError, Guard
+from hopguard.adapters import require_same_guard
 from hopguard.adapters.google_adk._hooks import install
 from hopguard.adapters.google_adk._runs import Guarded, guard_of
 
@@ -20,10 +21,7 @@ def instrument(obj: Any, guard: Guard) -> Any:
             "runner = hopguard.instrument(Runner(...), guard)"
         )
     known = guard_of(obj)
-    if known is not None and known is not guard:
-        raise ConfigurationError(
-            f"This {type(obj).__name__} is already under the guard {known.name!r}."
-        )
+    require_same_guard(f"This {type(obj).__name__}", known, guard)
     install()
     if known is guard:
         return obj

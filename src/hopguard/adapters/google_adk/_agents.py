@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from google.adk.agents import (
@@ -19,9 +20,9 @@ from google.adk.workflow import BaseNode
 from opentelemetry import trace
 
 from hopguard import ToolBlocked
-from hopguard.adapters import AgentRun, ToolRun
+from hopguard.adapters import AgentRun, ToolRun, holding
 from hopguard.adapters.google_adk import _tools
-from hopguard.adapters.google_adk._here import HERE, Here, holding, within
+from hopguard.adapters.google_adk._here import HERE, Here, within
 from hopguard.adapters.google_adk._lines import Line, called
 from hopguard.adapters.google_adk._models import text_of
 
@@ -131,21 +132,18 @@ def _names(agent: BaseAgent) -> Iterator[str]:
         yield from _names(child)
 
 
-def lifecycle(wrapped: Any, agent: BaseAgent, args: Any, kwargs: Any) -> Any:
-    here = HERE.get()
-    if here is None:
-        return wrapped(*args, **kwargs)
-
-    def guarded(parent_context: InvocationContext, impl_fn: Any) -> Events:
-        return Activation(agent, parent_context, here).run(wrapped, impl_fn)
-
-    return guarded(*args, **kwargs)
+def lifecycle(
+    original: Any, agent: BaseAgent, /, parent_context: InvocationContext, impl_fn: Any
+) -> Any:
+    if (here := HERE.get()) is None:
+        return original(agent, parent_context, impl_fn)
+    return Activation(agent, parent_context, here).run(partial(original, agent), impl_fn)
 
 
 @asynccontextmanager
-async def agent_span(wrapped: Any, _: object, args: Any, kwargs: Any) -> AsyncIterator[Any]:
+async def agent_span(original: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
     activation = _ACTIVATION.get() if HERE.get() else None
-    async with wrapped(*args, **kwargs) as scope:
+    async with original(*args, **kwargs) as scope:
         if activation is None:
             yield scope
             return
@@ -158,10 +156,10 @@ async def agent_span(wrapped: Any, _: object, args: Any, kwargs: Any) -> AsyncIt
         activation.end(None)
 
 
-def node(wrapped: Any, instance: BaseNode, args: Any, kwargs: Any) -> Any:
+def node(original: Any, instance: BaseNode, /, *args: Any, **kwargs: Any) -> Any:
     """Put a Workflow's other nodes inside the request too."""
     here = HERE.get()
     if here is None or isinstance(instance, BaseAgent):
-        return wrapped(*args, **kwargs)
+        return original(instance, *args, **kwargs)
     gated = _tools.gated_node(instance, here.line)
-    return within(here.inside, wrapped.__func__(gated, *args, **kwargs))
+    return within(here.inside, original(gated, *args, **kwargs))

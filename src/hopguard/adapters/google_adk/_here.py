@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 from opentelemetry import context as otel
 from opentelemetry import trace
 
-from hopguard import ConfigurationError
-from hopguard.adapters import AgentRun, ToolRun
+from hopguard.adapters import AgentRun, ToolRun, cannot_guard, holding
 from hopguard.adapters.google_adk._lines import Line
 
 T = TypeVar("T")
@@ -29,37 +28,26 @@ class Here:
     context: dict[str, Any] = field(default_factory=dict)
     """The arguments of the agent's own tool that asked for a transfer."""
 
-    def acting(self) -> AgentRun:
+    def acting(self) -> AgentRun | None:
+        """Return the agent whose model or tool is called here. Only observing lets it be None."""
         if self.agent is None:
-            raise ConfigurationError(
+            cannot_guard(
+                self.line.run.guard,
                 "hopguard can't tell which agent is running. An ADK agent of your own must "
-                "override _run_async_impl, not run_async."
+                "override _run_async_impl, not run_async.",
             )
         return self.agent
 
     @contextmanager
     def inside(self) -> Iterator[None]:
-        """Enter the run, keeping what ADK carries in the trace context for its own metrics."""
-        theirs = otel.get_current()
-        with holding(HERE, self), self.line.run.inside(self.agent, self.tool):
-            ours = {k: v for k, v in otel.get_current().items() if k.startswith("hopguard")}
-            merged = otel.Context({**theirs, **ours})
-            if self.agent or not trace.get_current_span(theirs).is_recording():
-                merged = trace.set_span_in_context(trace.get_current_span(), merged)
-            with _attached(merged):
-                yield
+        """Enter the run. Outside any agent, ADK's own span stays the parent of what follows."""
+        theirs = trace.get_current_span()
+        span = theirs if self.agent is None and theirs.is_recording() else None
+        with holding(HERE, self), self.line.run.inside(self.agent, self.tool, span):
+            yield
 
 
 HERE: ContextVar[Here | None] = ContextVar("hopguard.google_adk", default=None)
-
-
-@contextmanager
-def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 @contextmanager

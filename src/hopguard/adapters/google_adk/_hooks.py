@@ -7,10 +7,6 @@ wrap a tool's body; and it is not told when a sender ends.
 
 from __future__ import annotations
 
-import inspect
-import threading
-
-import wrapt
 from google.adk.agents import BaseAgent
 from google.adk.flows.llm_flows.base_llm_flow import BaseLlmFlow
 from google.adk.flows.llm_flows.tools import _caller, _live_caller
@@ -19,7 +15,7 @@ from google.adk.runners import Runner
 from google.adk.telemetry import _instrumentation
 from google.adk.workflow import BaseNode
 
-from hopguard import ConfigurationError
+from hopguard.adapters import patch, require
 from hopguard.adapters.google_adk import _agents, _models, _runs, _tools
 
 _TOOL_CALL = ("invocation_context", "prepared_call", "agent", "tool_runner")
@@ -38,21 +34,9 @@ _HOOKS = (
     (_caller, "_execute_single_prepared_call", _tools.execute, _TOOL_CALL),
     (_live_caller, "_execute_single_prepared_call", _tools.execute, _TOOL_CALL),
 )
-_lock = threading.Lock()
-_installed = False
 
 
 def install() -> None:
-    global _installed
-    with _lock:
-        for owner, name, _, parameters in _HOOKS:
-            found = getattr(owner, name, None)
-            if found is None or not set(parameters) <= set(inspect.signature(found).parameters):
-                raise ConfigurationError(
-                    f"This version of google-adk lacks the {owner.__name__}.{name} that hopguard "
-                    "needs. docs/frameworks.md lists the supported versions."
-                )
-        if not _installed:
-            _installed = True
-            for owner, name, wrapper, _ in _HOOKS:
-                wrapt.wrap_function_wrapper(owner, name, wrapper)
+    for owner, name, _, parameters in _HOOKS:
+        require("google-adk", owner, name, parameters=parameters)
+    patch("google-adk", [(owner, name, wrapper) for owner, name, wrapper, _ in _HOOKS])

@@ -33,13 +33,12 @@ def is_answer(content: types.Content) -> bool:
     return any(part.function_response for part in content.parts or ())
 
 
-async def before_model(wrapped: Any, _: object, args: Any, kwargs: Any) -> Any:
+async def before_model(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     here = HERE.get()
-    if here is None:
-        return await wrapped(*args, **kwargs)
-    agent = here.acting()
+    if here is None or (agent := here.acting()) is None:
+        return await original(*args, **kwargs)
     agent.run.check()
-    response = await wrapped(*args, **kwargs)
+    response = await original(*args, **kwargs)
     if not response:
         _read(agent, next(a for a in (*args, *kwargs.values()) if isinstance(a, LlmRequest)))
     return response

@@ -15,9 +15,9 @@ from google.adk.plugins import BasePlugin
 from google.adk.runners import Runner
 from opentelemetry import trace
 
-from hopguard import ConfigurationError, Guard, Violation
-from hopguard.adapters import Run, current_tools
-from hopguard.adapters.google_adk._here import HERE, Here, holding, within
+from hopguard import Guard, Violation
+from hopguard.adapters import Run, cannot_guard, current_tools, holding
+from hopguard.adapters.google_adk._here import HERE, Here, within
 from hopguard.adapters.google_adk._lines import Line
 from hopguard.adapters.google_adk._models import is_answer, text_of
 
@@ -28,9 +28,6 @@ class Guarded(BasePlugin):
     def __init__(self, guard: Guard) -> None:
         super().__init__("hopguard")
         self.guard = guard
-
-    def __deepcopy__(self, memo: object) -> Guarded:
-        return self
 
 
 def guard_of(obj: Runner | App) -> Guard | None:
@@ -136,9 +133,9 @@ def _guard_for(runner: Runner) -> Guard | None:
     return guard_of(runner) or (outer.guard if outer and not outer.closed else None)
 
 
-def run(wrapped: Any, runner: Runner, args: Any, kwargs: Any) -> Any:
+def run(original: Any, runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
     """``Runner.run`` calls ``run_async`` on a thread of its own, but belongs to this one."""
-    events = wrapped(*args, **kwargs)
+    events = original(runner, *args, **kwargs)
     if (guard := _guard_for(runner)) is None:
         return events
     invocation, context = Invocation(runner, guard, kwargs), copy_context()
@@ -153,8 +150,8 @@ def _started_in(context: Context, events: Generator[Event, None, None]) -> Itera
             yield from events
 
 
-def run_async(wrapped: Any, runner: Runner, args: Any, kwargs: Any) -> Any:
-    events = wrapped(*args, **kwargs)
+def run_async(original: Any, runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
+    events = original(runner, *args, **kwargs)
     if (invocation := _FROM_SYNC.get()) is not None and invocation.runner is runner:
         _FROM_SYNC.set(None)
         return Stream(invocation, events)
@@ -163,13 +160,14 @@ def run_async(wrapped: Any, runner: Runner, args: Any, kwargs: Any) -> Any:
     return _apart(events)
 
 
-def run_live(wrapped: Any, runner: Runner, args: Any, kwargs: Any) -> Any:
-    if _guard_for(runner) is not None:
-        raise ConfigurationError(
+def run_live(original: Any, runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
+    if (guard := _guard_for(runner)) is not None:
+        cannot_guard(
+            guard,
             "hopguard can't guard Runner.run_live: a live connection has no one request to count "
-            "hops for. Give it a Runner that is not instrumented."
+            "hops for. Give it a Runner that is not instrumented.",
         )
-    return _apart(wrapped(*args, **kwargs))
+    return _apart(original(runner, *args, **kwargs))
 
 
 def _apart(events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
@@ -183,16 +181,16 @@ def _apart(events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
     return events if _INVOCATION.get() is None else within(outside, events)
 
 
-async def before_run(wrapped: Any, _: object, args: Any, kwargs: Any) -> Any:
+async def before_run(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (invocation := _INVOCATION.get()) is not None:
         invocation.open(kwargs["invocation_context"])
-    return await wrapped(*args, **kwargs)
+    return await original(*args, **kwargs)
 
 
 @contextmanager
-def workflow_span(wrapped: Any, _: object, args: Any, kwargs: Any) -> Iterator[Any]:
+def workflow_span(original: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     invocation = _INVOCATION.get()
-    with wrapped(*args, **kwargs) as scope:
+    with original(*args, **kwargs) as scope:
         if invocation is None:
             yield scope
             return

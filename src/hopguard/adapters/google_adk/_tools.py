@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -31,20 +32,12 @@ def refusal(error: ToolBlocked) -> dict[str, str]:
     return {"error": str(error)}
 
 
-async def execute(wrapped: Any, _: object, args: Any, kwargs: Any) -> Any:
-    here = HERE.get()
-    if here is None:
-        return await wrapped(*args, **kwargs)
-
-    def gated(invocation_context: Any, prepared_call: Any, agent: Any, tool_runner: Body) -> Any:
-        return wrapped(
-            invocation_context,
-            prepared_call,
-            agent,
-            tool_runner=lambda: _run(here, prepared_call, tool_runner),
-        )
-
-    return await gated(*args, **kwargs)
+async def execute(
+    original: Any, /, invocation_context: Any, prepared_call: Any, agent: Any, *, tool_runner: Body
+) -> Any:
+    if (here := HERE.get()) is not None:
+        tool_runner = functools.partial(_run, here, prepared_call, tool_runner)
+    return await original(invocation_context, prepared_call, agent, tool_runner=tool_runner)
 
 
 async def _run(here: Here, call: Any, body: Body) -> Any:
@@ -52,9 +45,9 @@ async def _run(here: Here, call: Any, body: Body) -> Any:
     if getattr(tool, "func", None) is transfer_to_agent:
         span.update_name(tool.name)  # the handoff's span shows this step
         return await body()
-    if isinstance(tool, _PLUMBING):
+    if isinstance(tool, _PLUMBING) or (agent := here.acting()) is None:
         return await body()
-    result = await _gate(here.acting(), tool, call.function_args, body, span)
+    result = await _gate(agent, tool, call.function_args, body, span)
     if call.tool_context.actions.transfer_to_agent:
         here.context = call.function_args
     return result

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from langchain_core.runnables.base import RunnableBindingBase
 from langgraph.pregel import Pregel
 
 from hopguard import ConfigurationError, Guard
-from hopguard.adapters.langgraph._graphs import attach, hook_graphs
-from hopguard.adapters.langgraph._models import hook_models
-from hopguard.adapters.langgraph._tasks import hook_tasks
-from hopguard.adapters.langgraph._tools import hook_tools
+from hopguard.adapters import patch
+from hopguard.adapters.langgraph import _graphs, _models, _tasks, _tools
+
+# Each is process-wide, and does nothing outside a guarded run.
+_HOOKS = [*_tasks.HOOKS, *_tools.HOOKS, *_models.HOOKS, *_graphs.HOOKS]
 
 
 def instrument(app: Any, guard: Guard, *, prompt: str | None = None) -> Any:
@@ -25,15 +25,6 @@ def instrument(app: Any, guard: Guard, *, prompt: str | None = None) -> Any:
             f"For LangGraph, instrument a compiled graph that runs in this process, not a "
             f"{type(graph).__name__}: graph = hopguard.instrument(builder.compile(), guard)"
         )
-    _hook()
-    attach(graph, guard, prompt)
+    patch("langgraph", _HOOKS)
+    _graphs.attach(graph, guard, prompt)
     return app
-
-
-@functools.cache
-def _hook() -> None:
-    """Each hook is process-wide, and does nothing outside a guarded run."""
-    hook_tasks()
-    hook_tools()
-    hook_models()
-    hook_graphs()

@@ -11,7 +11,7 @@ from typing import Any
 
 from hopguard.adapters import AgentRun, ToolRun
 from hopguard.adapters.langgraph import _shape
-from hopguard.adapters.langgraph._hooks import now
+from hopguard.adapters.langgraph._sync import now
 from hopguard.adapters.langgraph._watch import Frame, Member, Path, Trails, Watch
 
 

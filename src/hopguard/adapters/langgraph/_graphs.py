@@ -10,11 +10,11 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from hopguard import ConfigurationError, Guard
-from hopguard.adapters import Run, current_runs
+from hopguard.adapters import Run, current_runs, require_same_guard
 from hopguard.adapters.langgraph import _words
 from hopguard.adapters.langgraph._flow import Level
-from hopguard.adapters.langgraph._hooks import now, wrap
 from hopguard.adapters.langgraph._streams import Request, asteps, once_open, steps
+from hopguard.adapters.langgraph._sync import now
 from hopguard.adapters.langgraph._threads import Attachment, Resumed, Thread
 from hopguard.adapters.langgraph._watch import HERE, Watch, current_frame
 
@@ -33,25 +33,16 @@ def attach(graph: Any, guard: Guard, prompt: str | None) -> None:
         setattr(graph, _ATTACHMENT, Attachment(guard, prompt))
 
 
-def hook_graphs() -> None:
-    wrap(Pregel, "copy", _copy)
-    wrap(Pregel, "stream", partial(_start, True))
-    wrap(Pregel, "astream", partial(_start, False))
-
-
 def _attachment(graph: Any) -> Attachment | None:
     return getattr(graph, _ATTACHMENT, None)
 
 
 def _require_same(attached: Attachment | None, guard: Guard) -> None:
-    if attached is not None and attached.guard is not guard:
-        raise ConfigurationError(
-            f"A graph and the graphs that it runs take one guard, not both {guard.name!r} and "
-            f"{attached.guard.name!r}."
-        )
+    if attached is not None:
+        require_same_guard("This graph, or one that it runs,", attached.guard, guard)
 
 
-def _copy(original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+def _copy(original: Callable[..., Any], graph: Any, /, *args: Any, **kwargs: Any) -> Any:
     made = original(graph, *args, **kwargs)
     if (attached := _attachment(graph)) is not None:
         setattr(made, _ATTACHMENT, attached)
@@ -62,6 +53,7 @@ def _start(
     blocking: bool,
     original: Callable[..., Any],
     graph: Any,
+    /,
     input: Any,
     config: Any = None,
     **kwargs: Any,
@@ -104,3 +96,10 @@ def _start(
         return open_run(await thread.resumed(input, False))
 
     return once_open(resume)
+
+
+HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
+    (Pregel, "copy", _copy),
+    (Pregel, "stream", partial(_start, True)),
+    (Pregel, "astream", partial(_start, False)),
+]

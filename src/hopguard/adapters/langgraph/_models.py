@@ -20,8 +20,8 @@ from langchain_core.messages import (
 )
 from langchain_core.messages.ai import add_ai_message_chunks
 
+from hopguard.adapters import hosted_tool_names
 from hopguard.adapters.langgraph._flow import Node
-from hopguard.adapters.langgraph._hooks import wrap
 from hopguard.adapters.langgraph._watch import Member, current_frame
 
 _ROLES = ((HumanMessage, "user"), (SystemMessage, "system"), (ToolMessage, "tool"))
@@ -35,15 +35,6 @@ _HOSTED = (
     "image_generation",
     "mcp",
 )
-
-
-def hook_models() -> None:
-    wrap(BaseChatModel, "generate", _generate)
-    wrap(BaseChatModel, "agenerate", _agenerate)
-    wrap(BaseChatModel, "stream", _stream)
-    wrap(BaseChatModel, "astream", _astream)
-    wrap(BaseChatModel, "stream_events", _stream_events)
-    wrap(BaseChatModel, "astream_events", _stream_events)
 
 
 class _Reading:
@@ -101,7 +92,7 @@ class _Reading:
 
 
 def _generate(
-    original: Callable[..., Any], model: Any, messages: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], model: Any, /, messages: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if (call := _Reading.here(kwargs)) is None:
         return original(model, messages, *args, **kwargs)
@@ -110,7 +101,7 @@ def _generate(
 
 
 async def _agenerate(
-    original: Callable[..., Any], model: Any, messages: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], model: Any, /, messages: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if (call := _Reading.here(kwargs)) is None:
         return await original(model, messages, *args, **kwargs)
@@ -119,7 +110,9 @@ async def _agenerate(
         return call.heard_result(await original(model, seen, *args, **kwargs))
 
 
-def _stream(original: Callable[..., Any], model: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+def _stream(
+    original: Callable[..., Any], model: Any, /, input: Any, *args: Any, **kwargs: Any
+) -> Any:
     if (call := _Reading.here(kwargs)) is None:
         return original(model, input, *args, **kwargs)
 
@@ -135,7 +128,7 @@ def _stream(original: Callable[..., Any], model: Any, input: Any, *args: Any, **
 
 
 def _astream(
-    original: Callable[..., Any], model: Any, input: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], model: Any, /, input: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if (call := _Reading.here(kwargs)) is None:
         return original(model, input, *args, **kwargs)
@@ -152,7 +145,7 @@ def _astream(
 
 
 def _stream_events(
-    original: Callable[..., Any], model: Any, input: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], model: Any, /, input: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """The other versions go through `astream`."""
     if kwargs.get("version") == "v3" and (call := _Reading.here(kwargs)) is not None:
@@ -178,5 +171,14 @@ def _from_chat(chat: dict[str, Any]) -> BaseMessage:
 def _hosted_tools(tools: Any) -> Iterator[str]:
     for tool in tools:
         if isinstance(tool, dict) and str(tool.get("type")).startswith(_HOSTED):
-            allowed = tool.get("allowed_tools")
-            yield from allowed if isinstance(allowed, list) else [tool.get("name") or tool["type"]]
+            yield from hosted_tool_names(tool)
+
+
+HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
+    (BaseChatModel, "generate", _generate),
+    (BaseChatModel, "agenerate", _agenerate),
+    (BaseChatModel, "stream", _stream),
+    (BaseChatModel, "astream", _astream),
+    (BaseChatModel, "stream_events", _stream_events),
+    (BaseChatModel, "astream_events", _stream_events),
+]

@@ -12,7 +12,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from hopguard.adapters.langgraph import _words
 from hopguard.adapters.langgraph._flow import Level
-from hopguard.adapters.langgraph._hooks import now
+from hopguard.adapters.langgraph._sync import now
 from hopguard.adapters.langgraph._threads import Attachment, Thread
 from hopguard.adapters.langgraph._watch import Watch, at
 

@@ -15,19 +15,14 @@ from langgraph.types import Send
 
 from hopguard.adapters.langgraph import _shape
 from hopguard.adapters.langgraph._flow import Level, Node
-from hopguard.adapters.langgraph._hooks import now, wrap
+from hopguard.adapters.langgraph._sync import now
 from hopguard.adapters.langgraph._watch import HERE, Frame, Trails, at
 
 _GOTO = "branch:to:"
 _SENT = "__pregel_push"
 
 
-def hook_tasks() -> None:
-    wrap(_runner, "run_with_retry", _run)
-    wrap(_runner, "arun_with_retry", _arun)
-
-
-def _run(original: Callable[..., Any], task: Any, *args: Any, **kwargs: Any) -> Any:
+def _run(original: Callable[..., Any], /, task: Any, *args: Any, **kwargs: Any) -> Any:
     if (here := HERE.get()) is None:
         return original(task, *args, **kwargs)
     with (here.node if isinstance(here, Frame) else here).watch.lock:
@@ -36,7 +31,7 @@ def _run(original: Callable[..., Any], task: Any, *args: Any, **kwargs: Any) -> 
         return original(task, *args, **kwargs)
 
 
-async def _arun(original: Callable[..., Any], task: Any, *args: Any, **kwargs: Any) -> Any:
+async def _arun(original: Callable[..., Any], /, task: Any, *args: Any, **kwargs: Any) -> Any:
     if (here := HERE.get()) is None:
         return await original(task, *args, **kwargs)
     with _running(await _arrive(here, task, False), task):
@@ -115,3 +110,9 @@ def _targets(graph: Any, task: Any) -> Iterator[tuple[Hashable, str]]:
 
 def _step(task: Any) -> int:
     return int(task.config["metadata"]["langgraph_step"])
+
+
+HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
+    (_runner, "run_with_retry", _run),
+    (_runner, "arun_with_retry", _arun),
+]

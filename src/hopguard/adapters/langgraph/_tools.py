@@ -15,18 +15,10 @@ from langgraph.types import Command, Send
 
 from hopguard import ToolBlocked
 from hopguard.adapters import ToolRun
-from hopguard.adapters.langgraph._hooks import wrap
 from hopguard.adapters.langgraph._watch import Ask, Frame, at, current_frame
 
 _DESTINATION = "__handoff_destination"  # how langgraph-swarm and -supervisor mark a handoff tool
 _TRANSFER = "transfer_to_"
-
-
-def hook_tools() -> None:
-    wrap(BaseTool, "run", _run)
-    wrap(BaseTool, "arun", _arun)
-    # Private, but the one place that knows a tool not to exist: middleware may add some per call.
-    wrap(ToolNode, "_validate_tool_call", _validate)
 
 
 class _Call:
@@ -84,7 +76,7 @@ class _Call:
 
 
 def _run(
-    original: Callable[..., Any], tool: Any, tool_input: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], tool: Any, /, tool_input: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if (frame := current_frame()) is None:
         return original(tool, tool_input, *args, **kwargs)
@@ -100,7 +92,7 @@ def _run(
 
 
 async def _arun(
-    original: Callable[..., Any], tool: Any, tool_input: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], tool: Any, /, tool_input: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if (frame := current_frame()) is None:
         return await original(tool, tool_input, *args, **kwargs)
@@ -115,7 +107,7 @@ async def _arun(
         return call.returned(await original(tool, tool_input, *args, **kwargs))
 
 
-def _validate(original: Callable[..., Any], tool_node: Any, call: Any) -> Any:
+def _validate(original: Callable[..., Any], tool_node: Any, /, call: Any) -> Any:
     """Report a transfer to nobody. A model that only picked the wrong tool may try again."""
     refusal, frame = original(tool_node, call), current_frame()
     if refusal is not None and frame is not None and call["name"].startswith(_TRANSFER):
@@ -132,3 +124,11 @@ def _targets(result: Any) -> Iterator[str]:
             for target in [goto] if isinstance(goto, (str, Send)) else goto:
                 if target != END:
                     yield target.node if isinstance(target, Send) else target
+
+
+HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
+    (BaseTool, "run", _run),
+    (BaseTool, "arun", _arun),
+    # Private, but the one place that knows a tool not to exist: middleware may add some per call.
+    (ToolNode, "_validate_tool_call", _validate),
+]

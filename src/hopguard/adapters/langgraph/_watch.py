@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hopguard import current
-from hopguard.adapters import AgentRun, Run, ToolRun, current_runs, current_tools
+from hopguard.adapters import AgentRun, Run, ToolRun, current_runs, current_tools, holding
 
 if TYPE_CHECKING:
     from hopguard.adapters.langgraph._flow import Level, Node
@@ -90,16 +90,14 @@ HERE: ContextVar[Level | Frame | None] = ContextVar("hopguard_langgraph", defaul
 
 @contextmanager
 def at(place: Level | Frame | None) -> Iterator[None]:
-    token = HERE.set(place)
     frames = place.node.watch.frames if isinstance(place, Frame) else {}
     if isinstance(place, Frame):
         frames[id(place)] = place
     try:
-        yield
+        with holding(HERE, place):
+            yield
     finally:
         frames.pop(id(place), None)
-        with suppress(ValueError):  # a coroutine that is collected leaves from another context
-            HERE.reset(token)
 
 
 def current_frame() -> Frame | None:

@@ -9,7 +9,7 @@ from typing import Any
 from agents import Runner
 
 from hopguard import ConfigurationError, Guard
-from hopguard.adapters import current_tools
+from hopguard.adapters import current_tools, patch, require_same_guard
 from hopguard.adapters.openai_agents._runs import is_watched, start
 from hopguard.adapters.openai_agents._tools import gate_function_tools
 from hopguard.adapters.openai_agents._watch import Watch
@@ -24,38 +24,44 @@ def instrument(runner: Any, guard: Guard) -> Any:
             "For the OpenAI Agents SDK, instrument the Runner class and use what comes back: "
             "Runner = hopguard.instrument(Runner, guard)"
         )
-    if (known := getattr(runner, "hopguard", None)) is not None:
-        if known is not guard:
-            raise ConfigurationError(f"This Runner is already under the guard {known.name!r}.")
+    known = getattr(runner, "hopguard", None)
+    require_same_guard("This Runner", known, guard)
+    if known is guard:
         return runner
-    _patch_sdk()
-    methods = {name: _guarded(runner, name, lambda: guard) for name in _METHODS}
+    gate_function_tools()
+    patch("openai-agents", _HOOKS)
+    methods = {name: _guarded(runner, name, guard) for name in _METHODS}
     return type(runner.__name__, (runner,), {**methods, "hopguard": guard})
 
 
-@functools.cache
-def _patch_sdk() -> None:
-    gate_function_tools()
-    # Agent.as_tool calls the SDK's own Runner, and passes it none of the caller's hooks.
-    for name in _METHODS:
-        setattr(Runner, name, _guarded(Runner, name, _guard_of_enclosing_tool))
-
-
-def _guard_of_enclosing_tool() -> Guard | None:
+def _under_enclosing_tool(name: str, function: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     runs = (tool.agent.run for tool in current_tools())
-    return next((run.guard for run in runs if isinstance(run.state, Watch)), None)
+    guard = next((run.guard for run in runs if isinstance(run.state, Watch)), None)
+    return _call(guard, name, function.__get__(cls), args, kwargs)
 
 
-def _guarded(runner: type, name: str, find_guard: Callable[[], Guard | None]) -> Any:
+def _guarded(runner: type, name: str, guard: Guard) -> Any:
     function = getattr(runner, name).__func__
 
     # Not `async def` for `run`: a coroutine belongs to the request in which it was called.
     @functools.wraps(function)
     def method(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        original = function.__get__(cls)
-        guard = None if is_watched(kwargs) else find_guard()
-        if guard is None:
-            return original(*args, **kwargs)
-        return start(guard, name, original, args, kwargs)
+        return _call(guard, name, function.__get__(cls), args, kwargs)
 
     return classmethod(method)
+
+
+def _call(
+    guard: Guard | None,
+    name: str,
+    original: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if guard is None or is_watched(kwargs):
+        return original(*args, **kwargs)
+    return start(guard, name, original, args, kwargs)
+
+
+# Agent.as_tool calls the SDK's own Runner, and passes it none of the caller's hooks.
+_HOOKS = [(Runner, name, functools.partial(_under_enclosing_tool, name)) for name in _METHODS]

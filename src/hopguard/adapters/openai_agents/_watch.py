@@ -24,7 +24,7 @@ from agents import (
 from agents.lifecycle import RunHooksBase
 from agents.run_config import CallModelData, ModelInputData
 
-from hopguard.adapters import AgentRun, Run, ToolRun, user_turns
+from hopguard.adapters import AgentRun, Run, ToolRun, hosted_tool_names, user_turns
 
 _TRANSFER = "transfer_to_"
 _HOSTED = (WebSearchTool, FileSearchTool, CodeInterpreterTool, ImageGenerationTool)
@@ -181,9 +181,7 @@ def _hosted_tools(agent: Agent[Any]) -> list[str]:
     names: list[str] = []
     for tool in agent.tools:
         if isinstance(tool, HostedMCPTool):
-            allowed: Any = tool.tool_config.get("allowed_tools") or ()
-            listed = allowed.get("tool_names", ()) if isinstance(allowed, dict) else allowed
-            names += listed or [tool.name]
+            names += hosted_tool_names({**tool.tool_config, "name": tool.name})
         elif isinstance(tool, _HOSTED):
             names.append(tool.name)
     return names

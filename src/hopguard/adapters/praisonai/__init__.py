@@ -7,18 +7,17 @@ methods are wrapped on its classes, once, and do nothing outside a guarded run.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import wrapt
 from praisonaiagents.agent.agent import Agent
 from praisonaiagents.agents.agents import AgentTeam
 from praisonaiagents.workflows.workflows import AgentFlow
 
 from hopguard import ConfigurationError, Guard
+from hopguard.adapters import patch, require
 from hopguard.adapters.praisonai import _entries, _marks, _models, _tools
 
-_WRAPPERS = (*_entries.WRAPPERS, *_tools.WRAPPERS, *_models.WRAPPERS)
+_HOOKS = (*_entries.HOOKS, *_tools.HOOKS, *_models.HOOKS)
 
 
 def instrument(obj: Any, guard: Guard) -> Any:
@@ -33,21 +32,10 @@ def instrument(obj: Any, guard: Guard) -> Any:
             )
         for part in _marks.reachable(app):
             _marks.check(part, guard)
-    _wrap_classes()
+    for cls, name in (*_tools.USES, *_models.USES):
+        require("praisonaiagents", cls, name)
+    patch("praisonaiagents", _HOOKS)
+    _models.wrap_openai_clients()
     for app in apps:
         _marks.mark(app, guard)
     return obj
-
-
-@functools.cache
-def _wrap_classes() -> None:
-    needed = [(cls, name) for cls, name, _ in _WRAPPERS] + [*_tools.USES, *_models.USES]
-    for cls, name in needed:
-        if not hasattr(cls, name):
-            raise ConfigurationError(
-                f"This version of praisonaiagents has no {cls.__name__}.{name}, which hopguard "
-                "needs. docs/frameworks.md lists the supported versions."
-            )
-    for cls, name, wrapper in _WRAPPERS:
-        wrapt.wrap_function_wrapper(cls, name, wrapper)
-    _models.wrap_openai_clients()

@@ -133,61 +133,61 @@ class _Entry:
         self._steps.last = turn.running
 
 
-def _text(method: Method, args: Args, kwargs: Kwargs, *names: str) -> str:
+def _text(method: Method, owner: Any, args: Args, kwargs: Kwargs, *names: str) -> str:
     """Return the words in the first of the parameters ``names`` that the call fills."""
-    given = inspect.signature(method).bind(*args, **kwargs).arguments
+    given = inspect.signature(method).bind(owner, *args, **kwargs).arguments
     value = next((given[name] for name in names if name in given), None)
     if isinstance(value, list):  # messages, or one message's parts
         return "".join((user_turns(value) or user_turns([{"role": "user", "content": value}]))[-1:])
     return "" if value is None else str(value)
 
 
-def _agent_method(method: Method, agent: Any, args: Args, kwargs: Kwargs) -> Any:
+def _agent_method(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (context := kwargs.pop(_CONTEXT, None)) and HERE.get() is None:
-        return context.copy().run(_in_bare_thread, method, agent, args, kwargs)
+        return context.copy().run(_in_bare_thread, method, agent, *args, **kwargs)
     if guard_for(agent) is None:
-        return method(*args, **kwargs)
-    prompt = _text(method, args, kwargs, "prompt")
-    return as_turn(agent, prompt, method, functools.partial(method, *args, **kwargs))
+        return method(agent, *args, **kwargs)
+    prompt = _text(method, agent, args, kwargs, "prompt")
+    return as_turn(agent, prompt, method, functools.partial(method, agent, *args, **kwargs))
 
 
-def _in_bare_thread(method: Method, agent: Any, args: Args, kwargs: Kwargs) -> Any:
+def _in_bare_thread(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
     with unwrapping():
-        return _agent_method(method, agent, args, kwargs)
+        return _agent_method(method, agent, *args, **kwargs)
 
 
-def _start(method: Method, agent: Any, args: Args, kwargs: Kwargs) -> Any:
+def _start(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
     """On a terminal, ``start`` calls ``chat`` in a bare thread, which only its keywords reach."""
     if guard_for(agent) is None:
-        return method(*args, **kwargs)
+        return method(agent, *args, **kwargs)
 
     def call() -> Any:
         carried = {_CONTEXT: contextvars.copy_context()} if sys.stdout.isatty() else {}
-        return method(*args, **kwargs, **carried)
+        return method(agent, *args, **kwargs, **carried)
 
-    return as_turn(agent, _text(method, args, kwargs, "prompt"), method, call)
+    return as_turn(agent, _text(method, agent, args, kwargs, "prompt"), method, call)
 
 
-def _handoff_in_code(method: Method, _: Any, args: Args, kwargs: Kwargs) -> Any:
+def _handoff_in_code(method: Method, handoff: Any, /, *args: Any, **kwargs: Any) -> Any:
     """``handoff_to`` and the like: a turn of the sender, in which the receiver is then called."""
     sender: Any = args[0] if args else kwargs.get("source_agent")
     if guard_for(sender) is None or ((held := turn_of(sender)) and not held.ended):
-        return method(*args, **kwargs)
+        return method(handoff, *args, **kwargs)
 
     def call() -> Any:
         if isinstance(turn := HERE.get(), Turn):
             recall(turn, user_turns(sender.chat_history))
-        return method(*args, **kwargs)
+        return method(handoff, *args, **kwargs)
 
-    return as_turn(sender, _text(method, args, kwargs, "prompt", "payload"), method, call)
+    return as_turn(sender, _text(method, handoff, args, kwargs, "prompt", "payload"), method, call)
 
 
-def _team_method(method: Method, team: Any, args: Args, kwargs: Kwargs) -> Any:
+def _team_method(method: Method, team: Any, /, *args: Any, **kwargs: Any) -> Any:
     guard, here = guard_for(team), HERE.get()
     if guard is None or (isinstance(here, Steps) and not here.ended):
-        return method(*args, **kwargs)
+        return method(team, *args, **kwargs)
     _marks.check(team, guard)
-    steps = Steps(Run(guard, _text(method, args, kwargs, "content", "input")))
+    steps = Steps(Run(guard, _text(method, team, args, kwargs, "content", "input")))
 
     @contextmanager
     def running() -> Iterator[None]:
@@ -199,17 +199,17 @@ def _team_method(method: Method, team: Any, args: Args, kwargs: Kwargs) -> Any:
 
     def plain() -> Any:
         with running():
-            return method(*args, **kwargs)
+            return method(team, *args, **kwargs)
 
     async def coroutine() -> Any:
         with running():
-            return await method(*args, **kwargs)
+            return await method(team, *args, **kwargs)
 
     return steps.run.call(coroutine if inspect.iscoroutinefunction(method) else plain)
 
 
-def _clone(method: Method, agent: Any, args: Args, kwargs: Kwargs) -> Any:
-    clone = method(*args, **kwargs)
+def _clone(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
+    clone = method(agent, *args, **kwargs)
     if guard := _marks.guard_of(agent):
         _marks.mark(clone, guard)
     return clone
@@ -221,7 +221,7 @@ _AGENT_METHODS = (
     *("chat", "achat", "_start_stream", "iter_stream", "run", "astart"),
     *("run_autonomous", "run_autonomous_async", "run_until", "run_until_async"),
 )
-WRAPPERS: list[tuple[type, str, Method]] = [
+HOOKS: list[tuple[type, str, Method]] = [
     *((Agent, name, _agent_method) for name in _AGENT_METHODS),
     (Agent, "start", _start),
     (Agent, "clone_for_channel", _clone),

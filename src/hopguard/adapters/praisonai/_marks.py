@@ -8,40 +8,30 @@ from typing import Any
 from praisonaiagents.agents.agents import AgentTeam
 from praisonaiagents.workflows.workflows import AgentFlow
 
-from hopguard import ConfigurationError, Guard
+from hopguard import Guard
+from hopguard.adapters import cannot_guard, require_same_guard
 
 _ATTRIBUTE = "_hopguard"
 
 
-class _Mark:
-    def __init__(self, guard: Guard) -> None:
-        self.guard = guard
-
-    def __deepcopy__(self, memo: object) -> _Mark:
-        return self
-
-
 def mark(app: Any, guard: Guard) -> None:
-    setattr(app, _ATTRIBUTE, _Mark(guard))
+    setattr(app, _ATTRIBUTE, guard)
 
 
 def guard_of(app: Any) -> Guard | None:
     """A team or a flow is also under the guard of any of its agents."""
     marks = (getattr(part, _ATTRIBUTE, None) for part in (app, *_members(app)))
-    return next((found.guard for found in marks if isinstance(found, _Mark)), None)
+    return next((found for found in marks if isinstance(found, Guard)), None)
 
 
 def check(app: Any, guard: Guard) -> None:
     """Refuse what ``guard`` would only seem to guard."""
     name = getattr(app, "name", None) or type(app).__name__
-    if (known := guard_of(app)) not in (None, guard):
-        raise ConfigurationError(
-            f"{name!r} is already under the guard {known.name!r}, and PraisonAI agents that work "
-            "together must share one."
-        )
+    require_same_guard(repr(name), guard_of(app), guard)
     if getattr(app, "backend", None) or getattr(app, "_cli_backend", None):
-        raise ConfigurationError(
-            f"{name!r} runs on a managed or CLI backend, where no guard sees its model or tools."
+        cannot_guard(
+            guard,
+            f"{name!r} runs on a managed or CLI backend, where no guard sees its model or tools.",
         )
 
 

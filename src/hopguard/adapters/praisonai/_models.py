@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from praisonaiagents.llm.llm import LLM
 from praisonaiagents.llm.openai_client import OpenAIClient
 
-from hopguard.adapters import user_turns
+from hopguard.adapters import hosted_tool_names, user_turns
 from hopguard.adapters.praisonai._turns import HERE, Turn, halting
 
 Params = dict[str, Any]
@@ -61,11 +62,13 @@ def _is_system(message: Params) -> bool:
 def _hosted_tools(params: Params) -> list[str]:
     tools = [tool for tool in params.get("tools") or () if isinstance(tool, dict)]
     hosted = [tool for tool in tools if tool.get("type", "function") != "function"]
-    names = [tool.get("name") or tool["type"] for tool in hosted]
+    names = [name for tool in hosted for name in hosted_tool_names(tool)]
+    # Gemini's own tools have no type: {"googleSearch": {}}.
+    names += [name for tool in tools if "type" not in tool and len(tool) == 1 for name in tool]
     return [*names, "web_search"] if "web_search_options" in params else names
 
 
-def _built(method: Callable[..., Params], _: Any, args: tuple[Any, ...], kwargs: Params) -> Params:
+def _built(method: Callable[..., Params], /, *args: Any, **kwargs: Any) -> Params:
     return _checked(method(*args, **kwargs))
 
 
@@ -82,6 +85,7 @@ class _Client:
         return _Client(found) if name in _ON_THE_WAY else found
 
 
+@functools.cache
 def wrap_openai_clients() -> None:
     for name in _CLIENTS:
         original = getattr(OpenAIClient, name)
@@ -94,7 +98,7 @@ def wrap_openai_clients() -> None:
 
 
 USES: list[tuple[type, str]] = [(OpenAIClient, name) for name in _CLIENTS]
-WRAPPERS: list[tuple[type, str, Callable[..., Any]]] = [
+HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
     (LLM, "_build_completion_params", _built),
     (LLM, "_build_responses_params", _built),
 ]

@@ -10,7 +10,7 @@ import asyncio
 import contextvars
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -20,7 +20,7 @@ from praisonaiagents.tools import tool_proxy
 from hopguard import ToolBlocked
 from hopguard.adapters import AgentRun, ToolRun
 from hopguard.adapters.praisonai import _marks
-from hopguard.adapters.praisonai._entries import Args, Kwargs, Method, as_turn, guard_for
+from hopguard.adapters.praisonai._entries import Kwargs, Method, as_turn, guard_for
 from hopguard.adapters.praisonai._lookup import TRANSFER, Target
 from hopguard.adapters.praisonai._turns import HERE, Frame, Halt, Turn, turn_of
 
@@ -146,70 +146,76 @@ def _unjudged(agent: Any) -> _Call | None:
     return here
 
 
-def _execute(method: Method, agent: Any, args: Args, kwargs: Kwargs) -> Any:
+def _execute(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _attempt(agent, functools.partial(method, agent, *args, **kwargs))
+
+
+def _attempt(agent: Any, body: Callable[[], Any]) -> Any:
     if guard_for(agent) is None:
-        return method(*args, **kwargs)
+        return body()
     if (turn := turn_of(agent)) is None:  # the app itself called `execute_tool`
-        return as_turn(agent, "", _execute, lambda: _execute(method, agent, args, kwargs))
+        return as_turn(agent, "", _attempt, lambda: _attempt(agent, body))
     call = _Call(turn)
     with call.running():
-        call.result = method(*args, **kwargs)
+        call.result = body()
     return call.result
 
 
-async def _execute_async(method: Method, agent: Any, args: Args, kwargs: Kwargs) -> Any:
+async def _execute_async(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
     if guard_for(agent) is None:
-        return await method(*args, **kwargs)
+        return await method(agent, *args, **kwargs)
     if (turn := turn_of(agent)) is None:
-        return await as_turn(agent, "", method, lambda: _execute_async(method, agent, args, kwargs))
+        again = functools.partial(_execute_async, method, agent, *args, **kwargs)
+        return await as_turn(agent, "", method, again)
     call = _Call(turn, args[3] if len(args) > 3 else kwargs.get("tools_override"))
     with call.running():
-        call.result = await method(*args, **kwargs)
+        call.result = await method(agent, *args, **kwargs)
     return call.result
 
 
-def _guardrails(method: Method, agent: Any, args: Args, kwargs: Kwargs) -> Any:
+def _guardrails(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The last check before a tool runs. It returns a refusal, or ``(None, arguments)``."""
+    check = functools.partial(method, agent, *args, **kwargs)
     if guard_for(agent) is None:
-        return method(*args, **kwargs)
-    if isinstance(args[1], _Checked):
-        return None, dict(args[1])
-    call = _unjudged(agent)
-    if call is not None:
-        return _judge(method, agent, args, runs_here=True)
+        return check()
+    name, arguments = args[:2]
+    if isinstance(arguments, _Checked):
+        return None, dict(arguments)
+    if _unjudged(agent) is not None:
+        return _judge(agent, name, check, runs_here=True)
     # Code that the model wrote asks, and then calls the tool by itself. In a clone it asks the
     # agent that was cloned.
     caller = here.turn.agent if isinstance(here := HERE.get(), _Call) else agent
-    return _execute(lambda: _judge(method, caller, args, runs_here=False), caller, (), {})
+    return _attempt(caller, lambda: _judge(caller, name, check, runs_here=False))
 
 
-def _judge(check: Method, agent: Any, args: Args, *, runs_here: bool) -> Any:
+def _judge(agent: Any, name: str, check: Callable[[], Any], *, runs_here: bool) -> Any:
     call = _unjudged(agent)
     assert call is not None
     call.judged = True
-    verdict = check(*args)
+    verdict = check()
     if isinstance(verdict, dict):
         return verdict
-    return call.admit(args[0], verdict[1], runs_here=runs_here) or verdict
+    return call.admit(name, verdict[1], runs_here=runs_here) or verdict
 
 
-async def _approval_async(method: Method, agent: Any, args: Args, kwargs: Kwargs) -> Any:
+async def _approval_async(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The async path runs the guardrails next, in a thread, whose context never reaches the tool.
 
     So they are run from here, ahead of the gate, and skipped there.
     """
-    verdict, call = await method(*args, **kwargs), _unjudged(agent)
+    verdict, call = await method(agent, *args, **kwargs), _unjudged(agent)
     if call is None or isinstance(verdict, dict):
         return verdict
     call.judged = True
     check = agent._check_tool_policy_and_guardrails.__wrapped__
-    verdict = await asyncio.to_thread(check, args[0], verdict[1], call.tools)
+    verdict = await asyncio.to_thread(check, agent, args[0], verdict[1], call.tools)
     if isinstance(verdict, dict):
         return verdict
     return await call.admit_async(args[0], verdict[1]) or (None, _Checked(verdict[1]))
 
 
-def _bridge(function: Method, _: None, args: Args, kwargs: Kwargs) -> Any:
+def _bridge(function: Method, /, *args: Any, **kwargs: Any) -> Any:
     """Calls from the model's code in a subprocess are served by a bare thread."""
     call = inspect.signature(function).bind(*args, **kwargs)
     if HERE.get() and (ask := call.arguments.get("policy_hook")):
@@ -224,7 +230,7 @@ USES: list[tuple[type, str]] = [
     (Agent, "_resolve_callable_signature_target"),
     (Agent, "_self_repair_tool_name"),
 ]
-WRAPPERS: list[tuple[Any, str, Method]] = [
+HOOKS: list[tuple[Any, str, Method]] = [
     (Agent, "_execute_tool_impl", _execute),
     (Agent, "_execute_tool_async_impl", _execute_async),
     (Agent, "_check_tool_policy_and_guardrails", _guardrails),

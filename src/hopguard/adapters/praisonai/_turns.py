@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from hopguard.adapters import AgentRun, Run
+from hopguard.adapters import AgentRun, Run, holding
 
 
 class Halt(BaseException):
@@ -46,13 +46,8 @@ class Frame:
         """Return the turn that this is, or is a tool call of, if it is ``agent``'s."""
         return None
 
-    @contextmanager
-    def here(self) -> Iterator[None]:
-        token = HERE.set(self)
-        try:
-            yield
-        finally:
-            HERE.reset(token)
+    def here(self) -> AbstractContextManager[None]:
+        return holding(HERE, self)
 
 
 HERE: ContextVar[Frame | None] = ContextVar("hopguard.praisonai", default=None)

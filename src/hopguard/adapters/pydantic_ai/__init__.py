@@ -8,6 +8,7 @@ from pydantic_ai import Agent
 from pydantic_ai.capabilities import AbstractCapability
 
 from hopguard import ConfigurationError, Guard
+from hopguard.adapters import require
 from hopguard.adapters.pydantic_ai._entries import patch_agents
 from hopguard.adapters.pydantic_ai._team import enrol, unwrap
 
@@ -26,11 +27,7 @@ _HOOKS = (
 
 def instrument(app: Any, guard: Guard) -> Any:
     """Guard an agent, or each in a list, in place."""
-    if missing := [hook for hook in _HOOKS if not hasattr(AbstractCapability, hook)]:
-        raise ConfigurationError(
-            f"This version of Pydantic AI lacks the hook {missing[0]}, which hopguard needs. "
-            "docs/frameworks.md lists the supported versions."
-        )
+    require("pydantic-ai", AbstractCapability, *_HOOKS)
     agents = [unwrap(item) for item in (app if isinstance(app, (list, tuple)) else [app])]
     for agent in agents:
         if not isinstance(agent, Agent):

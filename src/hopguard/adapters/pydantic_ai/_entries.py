@@ -11,13 +11,13 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
-import wrapt
-from pydantic_ai import Agent
+from pydantic_ai import Agent, _output
 from pydantic_ai.agent import AbstractAgent
 
-from hopguard import ConfigurationError
+from hopguard.adapters import cannot_guard, patch
 from hopguard.adapters.pydantic_ai._capability import Guarding
 from hopguard.adapters.pydantic_ai._team import guards_of, unwrap
+from hopguard.adapters.pydantic_ai._tools import run_choice
 from hopguard.adapters.pydantic_ai._watch import Watch, watches_for
 
 Method = Callable[..., Any]
@@ -25,12 +25,12 @@ Method = Callable[..., Any]
 
 @functools.cache
 def patch_agents() -> None:
+    patch("pydantic-ai", _HOOKS)
     # All of them end in `iter`, but often in another task. A run belongs where it was called.
     for name in ("run_sync", "run_stream", "run_stream_sync", "run_stream_events"):
         setattr(AbstractAgent, name, _entry(getattr(AbstractAgent, name)))
-    wrapt.wrap_function_wrapper(AbstractAgent, "run", _run)  # it stays a coroutine function
-    for owner, name, wrap in ((Agent, "iter", _iter), (AbstractAgent, "realtime", _realtime)):
-        setattr(owner, name, wrap(getattr(owner, name)))
+    Agent.iter = _iter(Agent.iter)  # type: ignore[method-assign]
+    AbstractAgent.realtime = _realtime(AbstractAgent.realtime)  # type: ignore[method-assign]
 
 
 def _attach(agent: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Watch]:
@@ -46,14 +46,20 @@ def _attach(agent: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[W
     return watches
 
 
-def _run(original: Method, agent: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    kwargs = dict(kwargs)
+def _run(original: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
     _attach(agent, args, kwargs)
-    return original(*args, **kwargs)
+    return original(agent, *args, **kwargs)
+
+
+_HOOKS: list[tuple[Any, str, Method]] = [
+    (AbstractAgent, "run", _run),
+    # Private, because no hook is told which function a `Choice` stands for.
+    (_output, "execute_choice_action", run_choice),
+]
 
 
 # Below, the agent must be called `self`. Pydantic AI names an agent after its caller's variable,
-# and skips such frames to find the caller.
+# and skips such frames to find the caller. So these can't go through `patch`.
 
 
 def _entry(original: Method) -> Method:
@@ -86,10 +92,11 @@ def _iter(original: Method) -> Method:
 def _realtime(original: Method) -> Method:
     @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(guard.mode == "enforce" for guard in guards_of(unwrap(self))):
-            raise ConfigurationError(
+        for guard in guards_of(unwrap(self)):
+            cannot_guard(
+                guard,
                 f"hopguard can't guard a realtime session of {self.name!r}. Use an agent that is "
-                "not instrumented, put @guard.tool on its tools, and open a guard.request."
+                "not instrumented, put @guard.tool on its tools, and open a guard.request.",
             )
         return original(self, *args, **kwargs)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from opentelemetry import trace
@@ -19,7 +21,7 @@ from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from hopguard import ConfigurationError, ToolBlocked
 from hopguard.adapters import ToolRun
 from hopguard.adapters.pydantic_ai._team import receivers
-from hopguard.adapters.pydantic_ai._watch import Watch
+from hopguard.adapters.pydantic_ai._watch import Watch, running_calls
 
 _CONTROL_FLOW = (ApprovalRequired, CallDeferred, ModelRetry, SkipToolExecution, ToolRetryError)
 _UNTYPED = ("any", "dict[str,any]")  # the validators of MCP tools and of `Tool.from_schema`
@@ -96,6 +98,31 @@ async def process_output(
             return await handler(output)
     except ToolBlocked as error:
         raise ModelRetry(str(error)) from error
+
+
+async def run_choice(original: Callable[..., Any], action: Callable[[], Any], /) -> Any:
+    """A `Choice` whose value is a function is an output function, also known by its key."""
+    function = action.func if isinstance(action, functools.partial) else action
+    with ExitStack() as calls:
+        for watch, _, picked in running_calls():
+            key = (picked,) if isinstance(picked, str) else ()
+            own = getattr(function, "__name__", type(function).__name__)
+            name = key[0] if key and own == "<lambda>" else own
+            if not receivers([name], watch.run.guard):
+                call = await watch.agent.acall_tool(name, _bound_arguments(action), aliases=key)
+                calls.enter_context(_running(watch, call, picked))
+        return await original(action)
+
+
+def _bound_arguments(action: Callable[[], Any]) -> dict[str, Any]:
+    """An action is called with no arguments, so it has only its defaults and a partial's."""
+    partial = functools.partial(action)  # a partial of a partial is flat
+    try:
+        bound = inspect.signature(partial.func).bind(*partial.args, **partial.keywords)
+    except ValueError:  # a function written in C
+        return partial.keywords
+    bound.apply_defaults()
+    return {**bound.arguments, **partial.keywords}
 
 
 def _function_name(watch: Watch, context: OutputContext) -> str | None:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar, copy_context
 from typing import Any, Literal, NamedTuple
 
 from pydantic_ai.messages import ModelMessage, ModelRequest
 
 from hopguard import Guard
-from hopguard.adapters import AgentRun, Run, current_runs
+from hopguard.adapters import AgentRun, Run, current_runs, holding
 from hopguard.adapters.pydantic_ai._messages import text_of, user_turns
 from hopguard.adapters.pydantic_ai._team import guards_of
 
@@ -63,14 +63,8 @@ class Watch:
         deps = None if self._deps is self.caller.watch._deps else self._deps
         return [prompt, self.caller.arguments, deps]
 
-    @contextmanager
-    def at(self, kind: Kind, arguments: Any = None) -> Iterator[None]:
-        token = _SPOTS.set({**_SPOTS.get(), self.run.guard: Spot(self, kind, arguments)})
-        try:
-            yield
-        finally:
-            with suppress(ValueError):  # a coroutine that is collected ends in another context
-                _SPOTS.reset(token)
+    def at(self, kind: Kind, arguments: Any = None) -> AbstractContextManager[None]:
+        return holding(_SPOTS, {**_SPOTS.get(), self.run.guard: Spot(self, kind, arguments)})
 
     def pause(self, history: Sequence[ModelMessage]) -> None:
         self.run.pause(history[-1].run_id)
@@ -80,6 +74,11 @@ class Watch:
         if self.run.guard.mode == "enforce" and (words != self.words or package.hop):
             last = next(m for m in reversed(history) if isinstance(m, ModelRequest))
             last.metadata = {**(last.metadata or {}), _WORDS: words}
+
+
+def running_calls() -> list[Spot]:
+    """Return, for each guard, the tool or the output's processing that this code is in."""
+    return [spot for spot in _SPOTS.get().values() if spot.kind == "call"]
 
 
 def watches_for(agent: Any, prompt: Any, options: dict[str, Any]) -> list[Watch]:
