@@ -327,3 +327,12 @@ def test_the_step_to_the_fallback_is_a_transfer_that_draws_only_on_the_total(tel
     assert hop["hopguard.kind"] == "transfer" and not hop.get("hopguard.ping_pong")
     assert telemetry.span("invoke_workflow agents").attributes["hopguard.depth"] == 1
     assert telemetry.points("hopguard.request.hops")[0].sum == 2
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+def test_the_fallback_may_be_the_refused_receiver_and_may_call_tools(mode):
+    guard = Guard(max_hops=0, max_repeats=2, fallback="human", mode=mode)
+    page = guard.tool(lambda: "paged", name="page")
+    guard.agent(lambda task: Handoff("human"), name="a")
+    guard.agent(lambda task: page(), name="human")
+    assert guard.run("a", TEXT) == "paged"

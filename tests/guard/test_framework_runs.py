@@ -105,3 +105,10 @@ def test_after_a_pause_fixed_steps_are_still_free_and_an_entry_is_not(telemetry)
         assert run.start_agent("d", after=resumed).package.path == tuple("abcd")
     assert request.hops == 4
     assert telemetry.spans[-1].attributes["hopguard.depth"] == 2
+
+
+def test_a_delegate_may_start_after_its_caller_has_ended():
+    with running(Guard(max_hops=1)) as (run, _):
+        caller = run.start_agent("a")
+        caller.end()
+        assert run.start_agent("b", under=caller).package.path == ("a", "b")

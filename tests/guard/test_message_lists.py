@@ -210,3 +210,8 @@ def test_the_users_turns_leave_out_tool_results_but_not_a_picture():
     picture = user([{"type": "image_url"}])
     remark = user([*USED["content"], {"type": "text", "text": "two"}])
     assert user_turns([SYSTEM, E1, OK, USE, USED, remark, picture]) == ["one", "two", ""]
+
+
+def test_a_turn_that_stands_alone_is_not_looked_for_in_the_senders_task():
+    task = user("one more thing")
+    assert received([E1, E2, task], earlier=["one", "two", "one"]) == [E1, E2, ASK, task]

@@ -95,3 +95,17 @@ def test_a_request_may_be_tightened_without_end():
         for n in range(1200):
             request.add_constraint({"id": f"C{n}", "forbids": f"tool{n}"})
         assert refusal(guard.tool(lambda: None, name="tool0")).constraint_ids == ("C0",)
+
+
+def test_the_rule_that_names_a_tool_is_cited_ahead_of_a_glob():
+    rules = [Constraint("ANY", "*"), Constraint("XML", "toXML")]
+    guard = Guard(max_hops=1, constraints=rules)
+    with guard.request(TEXT):
+        assert refusal(guard.tool(lambda: None, name="toXML")).constraint_ids == ("XML",)
+
+
+def test_a_call_outside_any_agent_is_at_hop_zero_of_no_path():
+    guard = Guard(max_hops=1, constraints=RULES)
+    with guard.request(TEXT):
+        error = refusal(guard.tool(lambda: None, name="drop_all"))
+    assert (error.sender, error.hop, error.path) == (None, 0, ())

@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from pydantic import create_model
 
 from hopguard import Guard, Handoff, current
 from tests.watching import TEXT, relay, relays
@@ -127,3 +128,14 @@ class TestWhichHandoffIsTaken:
                 return await asyncio.create_task(parent())
 
         assert asyncio.run(main()) == 1
+
+    def test_two_that_are_alike_are_no_guess_with_typed_input_either(self):
+        self.guard.declare("b", input_type=create_model("Order", n=(int, ...)))
+        with self.guard.request(TEXT):
+            self.offer("same", 1), self.offer("same", 1)
+            assert self.taken("same") == 1
+
+    def test_one_that_a_finished_workflow_left_is_taken_even_if_it_was_reworded(self):
+        with self.guard.request(TEXT):
+            self.guard.workflow(lambda task: self.offer("order 1", 1))(TEXT)
+            assert self.taken("reworded") == 1

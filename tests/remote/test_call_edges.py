@@ -3,6 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 
 import pytest
 from fastapi.responses import JSONResponse
@@ -103,6 +104,24 @@ def test_a_handoff_that_is_not_taken_over_there_still_waits_here_once():
         assert near.b(then=current).context == {"n": 1}
         near.c()
         assert near.b(then=current).context == {}
+
+
+def test_a_call_that_starts_no_agent_leaves_the_last_one_what_it_was_told():
+    near, far = sides()
+    with near.guard.request(TEXT):
+        near.a(then=Handoff("b", task="yours")), near.b()
+        far(far.look)
+        assert near.b(then=current).task == "yours"
+
+
+def test_a_handoff_may_be_taken_here_while_the_call_is_under_way():
+    near, far = sides()
+    with near.guard.request(TEXT) as request:
+        near.a(then=Handoff(task="yours"))
+        here = copy_context()
+        taken = far(lambda: [here.run(near.b, then=current), far.c(then=current)])
+    assert [package.task for package in taken] == ["yours", "yours"]
+    assert request.path == ("a", "b")  # the first of two that are as long
 
 
 def test_only_the_last_agents_handoff_goes_along():
@@ -219,6 +238,9 @@ class TestRepeats:
     def test_a_caller_that_fails_may_make_all_its_calls_again(self, how):
         near, far = self.near, self.far
         assert self.passed(lambda n: (near.c("x"), far(how, far.b, "x"), 1 / 0)) == 6
+
+    def test_a_call_whose_caller_failed_does_not_count_later(self, how):
+        assert self.passed(lambda n: (self.far(how, self.far.b, "x"), 1 / n)) == 4
 
     def test_a_caller_that_fails_takes_back_only_its_own_calls(self, how):
         def step(n):

@@ -35,13 +35,15 @@ def resumed(token, script, declared=(), **options):
         return script(*relays(guard, "ab"))
 
 
-def test_a_trip_is_raised_again_with_all_its_facts():
-    token = paused(lambda a, b: (a(), b(then=Handoff("nobody", "a refund"))))
+def test_a_trip_is_raised_again_with_all_its_facts(telemetry):
+    handoff = Handoff("nobody", "a refund")
+    token = paused(lambda a, b: (a(), b(then=handoff)), tracer_provider=telemetry.tracers)
     with pytest.raises(UnknownReceiver, match="a refund") as caught:
         resumed(token, lambda a, b: None)
     error = caught.value
     assert (error.sender, error.receiver, error.hop) == ("b", "nobody", 2)
     assert error.path == ("a", "b", "nobody")
+    assert error.trace_id == f"{telemetry.spans[0].context.trace_id:032x}"
 
 
 def test_a_trip_of_a_kind_that_this_release_lacks_is_still_a_violation(monkeypatch):

@@ -233,3 +233,18 @@ def test_a_frameworks_raw_arguments_are_held_to_their_schema(when, raw, expected
 def test_outside_any_agent_a_condition_sees_none():
     assert outcome("agent == '' && hop == 0 && path == []") == "blocked"
     assert outcome("agent != '' || hop != 0 || path != []") == "ran"
+
+
+@pytest.mark.parametrize(
+    ("when", "arguments", "cause"),
+    [
+        ("args.x", {"x": "SECRET"}, "neither true nor false"),
+        ("args.x == ''", {"x": "SECRET\ud800"}, "can't be evaluated"),
+        ("false", {"x": 1, "SECRET": 1}, "don't fit its signature"),
+    ],
+)
+def test_the_summary_gives_the_cause_and_nothing_of_the_arguments(when, arguments, cause):
+    guard = Guard(max_hops=1, constraints=[Constraint("C1", "tool", when=when)])
+    with guard.request(TEXT), pytest.raises(ToolBlocked) as caught:
+        guard.tool(lambda x: None, name="tool")(**arguments)
+    assert cause in caught.value.summary and "SECRET" not in caught.value.summary
