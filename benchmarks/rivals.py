@@ -24,7 +24,7 @@ def traceloop(exporter):
     with contextlib.redirect_stdout(io.StringIO()):
         Traceloop.init(
             app_name="benchmark",
-            api_endpoint="",
+            api_endpoint="unused",  # spans go to the processor alone
             processor=SimpleSpanProcessor(exporter),
             telemetry_enabled=False,
             instruments=set(),

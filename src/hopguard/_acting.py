@@ -132,7 +132,7 @@ class Acting:
         if not handoff.receiver and (router := session.engine.router):
             receiver = session.engine.consult("router", router, self._unrouted(handoff))
             handoff = dataclasses.replace(handoff, receiver=receiver)
-        offer, faults = session.ledger.hand_off(self.turn, handoff, reachable=reachable)
+        offer, faults = session.ledger.hand_off(self.turn, handoff, reachable)
         if offer.hop is None:
             session.report(faults, self.record)
         else:

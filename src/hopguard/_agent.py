@@ -217,10 +217,9 @@ class AgentCall(Call, Arrival):
         if prompt is not ABSENT:
             restored = acting.read(prompt)
             if site.prompt is not None and restored is not prompt:
-                if isinstance(prompt, list):
-                    restored = messages.Relay(restored, prompt)
-                elif isinstance(prompt, tuple):
-                    restored = tuple(restored)
+                if not isinstance(restored, str):
+                    is_list = isinstance(prompt, list)
+                    restored = messages.Relay(restored, prompt) if is_list else tuple(restored)
                 self.args, self.kwargs = site.prompt.put(self.args, self.kwargs, restored)
         if site.visible is not None:
             self.args, self.kwargs = site.with_package(self.args, self.kwargs, acting.package)

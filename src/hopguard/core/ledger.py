@@ -99,7 +99,7 @@ class Ledger:
                     break
         return entered
 
-    def extend(self, step: Step, agent: str, *, fixed: bool = False) -> Step:
+    def extend(self, step: Step, agent: str, fixed: bool = False) -> Step:
         bit = self._edges.setdefault((step.agent, agent), len(self._edges))
         return Step(agent, step, 1 << bit, fixed)
 
@@ -113,7 +113,7 @@ class Ledger:
             return step
 
     def hand_off(
-        self, turn: Turn, handoff: Handoff, *, reachable: Collection[str] | None = None
+        self, turn: Turn, handoff: Handoff, reachable: Collection[str] | None
     ) -> tuple[Offer, list[Violation]]:
         """Check a handoff as it is returned. `post` then leaves it for its receiver.
 
@@ -123,7 +123,7 @@ class Ledger:
         if receiver is not None and type(receiver) is not str:
             receiver = offers.as_name(receiver)
         context = offers.copy_containers(handoff.context) if handoff.context else None
-        note = Note(str(handoff.reason or ""), str(handoff.task or ""), context)
+        note = Note(f"{handoff.reason or ''}", f"{handoff.task or ''}", context)
         said = offers.fingerprint(note[:3]) if self.max_repeats else None
         faults: list[Violation] = []
         if handoff.request is not None or handoff.constraints is not None:
@@ -138,7 +138,7 @@ class Ledger:
             step = self.extend(turn.step, receiver)
             hop = Hop(turn, step, "transfer", note, turn.repeats, False)
             hop.faults = faults
-            entered = self._take(hop, said, reachable, returned=True)
+            entered = self._take(hop, said, reachable, True)
         return Offer(turn, hop.note, said, hop), entered
 
     def post(self, offer: Offer) -> None:
@@ -182,7 +182,7 @@ class Ledger:
             if self.max_repeats and alone and (kind == "delegation" or place.explicit):
                 said = call.said()
                 words = None if said is None else offers.fingerprint(said)
-            faults = self._take(hop, words, reachable)
+            faults = self._take(hop, words, reachable, False)
             if kind == "delegation" and hop.said is not None:
                 before.made = before.made or []
                 before.made.append(hop)
@@ -293,7 +293,7 @@ class Ledger:
             sender = offer.sender
             step = self.extend(sender.step, agent)
             hop = new = Hop(sender, step, "transfer", offer.note, sender.repeats, False)
-            faults = self._take(hop, offer.said, reachable, returned=True)
+            faults = self._take(hop, offer.said, reachable, True)
         elif offer.faults:
             faults = self.enter(offer.faults, hop.sender.agent, agent, hop.step)
         turn = self.receive(hop, place, own)
@@ -323,10 +323,9 @@ class Ledger:
         hop: Hop,
         said: Hashable | None,
         reachable: Collection[str] | None,
-        *,
-        returned: bool = False,
+        returned: bool,
     ) -> list[Violation]:
-        """Check a hop and, unless it is refused, count it."""
+        """Check a hop and, unless it is refused, count it. A ``returned`` one has an input."""
         policy, sender, step, faults = self.policy, hop.sender, hop.step, hop.faults
         hop.ping_pong = step.edges == sender.step.edges
         hop.known = policy.knows(step.agent) if reachable is None else step.agent in reachable

@@ -85,8 +85,8 @@ def missing_constraints(rendered: str, prompt: str) -> str:
 
 def restore_text(prompt: str, words: Sequence[str], places: Sequence[int], constraints: str) -> str:
     """Put the missing ``words``, then ``constraints``, ahead of the sender's task."""
-    if places.count(-1) == len(places):
-        return GAP.join(filter(None, (*words, constraints, prompt)))
+    if constraints and prompt and places.count(-1) == len(places):
+        return GAP.join([*words, constraints, prompt])  # the usual case, in one step
     parts, cursor = [], 0
     for text, at in zip(words, places, strict=True):
         if at < 0:
