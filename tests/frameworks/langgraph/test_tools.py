@@ -119,12 +119,13 @@ def test_retry_middleware_cannot_swallow_a_trip(style):
     assert len(world.seen) == 1
 
 
-def test_a_rule_on_a_tool_that_runs_at_the_provider_is_refused():
-    model = Model(world=saying(a=[]), agent="a").bind(tools=[{"type": "web_search"}])
+@pytest.mark.parametrize("tool", [{"type": "web_search"}, {"google_search": {}}])
+def test_a_rule_on_a_tool_that_runs_at_the_provider_is_refused(tool):
+    model = Model(world=saying(a=[]), agent="a").bind(tools=[tool])
     graph = builder_of({"a": lambda state: {"messages": model.invoke(state["messages"])}})
     assert serve(graph.compile()).path == ("a",)
-    with pytest.raises(ConfigurationError, match="web_search"):
-        serve(graph.compile(), constraints=[Constraint("C2", "web_*")])
+    with pytest.raises(ConfigurationError, match="_search"):
+        serve(graph.compile(), constraints=[Constraint("C2", "*_search")])
 
 
 @pytest.mark.parametrize("allowed", [["drop"], {"tool_names": ["drop"]}])

@@ -172,6 +172,12 @@ def _hosted_tools(tools: Any) -> Iterator[str]:
     for tool in tools:
         if isinstance(tool, dict) and str(tool.get("type")).startswith(_HOSTED):
             yield from hosted_tool_names(tool)
+        elif (
+            isinstance(tool, dict)
+            and len(tool) == 1
+            and isinstance(next(iter(tool.values())), dict)
+        ):
+            yield from tool  # Gemini's own tools have no type: {"google_search": {}}
 
 
 HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
