@@ -21,6 +21,7 @@ from hopguard.core.offers import as_handoff, as_name
 from hopguard.core.policy import AgentRules, agent_rules, callback, require
 from hopguard.core.records import Handoff
 from hopguard.core.turns import Arrival, Place, Stand
+from hopguard.telemetry._failures import logger
 
 _UNMOVED = Stand(None)  # where an agent's body stands before its first call
 
@@ -35,6 +36,11 @@ class AgentSite:
             shared.pop(key, None) for key in ("name", "name_from", "prompt", "handoff")
         )
         callback("handoff", handoff)
+        if isinstance(fn, type):
+            raise ConfigurationError(
+                f"That would guard only the making of a {fn.__name__}. Decorate the method that "
+                "runs the agent."
+            )
         self.engine = engine
         self.fn = fn
         self.bound = () if bound_to is None else (bound_to,)
@@ -107,8 +113,21 @@ class AgentSite:
         same = [
             s for s in sites if s.fn is self.fn and [*map(id, s.bound)] == [*map(id, self.bound)]
         ]
+        if sites and (clash := self.clash_with(sites[0])):
+            logger.warning("%s", clash)
         # Two are enough to show a clash. Keeping more would leak agents made for each request.
         sites[:] = [*(site for site in sites[:1] if site not in same), self]
+
+    def clash_with(self, other: AgentSite) -> str | None:
+        """Say so if two methods have become one agent only because they have the same name."""
+        mine, theirs = (getattr(site.fn, "__qualname__", "") for site in (self, other))
+        named = any(site.options.get("name") for site in (self, other))
+        if named or not (self.name and self.is_method and other.is_method) or mine == theirs:
+            return None
+        return (
+            f"{theirs} and {mine} are both the agent {self.name!r}, so passing from one to the "
+            'other is no hop. Give each a name=, or use name_from="self.name".'
+        )
 
     def invoke(self, args: Args, kwargs: Kwargs) -> Any:
         return self._run(AgentCall(self, args, kwargs), self.fn)
@@ -119,11 +138,12 @@ class AgentSite:
     def name_in(self, args: Args, kwargs: Kwargs) -> str:
         slot, rest = self._name_from or (None, [])
         value = self.fn if slot is None else slot.get(args, kwargs)
+        holder = "this call"
         for part in rest:
-            value = messages.field(value, part)
+            holder, value = f"its {type(value).__name__}", messages.field(value, part)
         if value is ABSENT or (rest and value is None):
             path = ".".join([slot.name if slot else "self", *rest])
-            raise ConfigurationError(f"name_from={path!r} found no name in this call.")
+            raise ConfigurationError(f"name_from={path!r} found no name in {holder}.")
         return as_name(value)
 
     def with_package(self, args: Args, kwargs: Kwargs, package: Any) -> tuple[Args, Kwargs]:
@@ -217,9 +237,10 @@ class AgentCall(Call, Arrival):
         if prompt is not ABSENT:
             restored = acting.read(prompt)
             if site.prompt is not None and restored is not prompt:
-                if not isinstance(restored, str):
-                    is_list = isinstance(prompt, list)
-                    restored = messages.Relay(restored, prompt) if is_list else tuple(restored)
+                if isinstance(prompt, list):
+                    restored = messages.Relay(restored, prompt)
+                elif isinstance(prompt, tuple):
+                    restored = tuple(restored)
                 self.args, self.kwargs = site.prompt.put(self.args, self.kwargs, restored)
         if site.visible is not None:
             self.args, self.kwargs = site.with_package(self.args, self.kwargs, acting.package)

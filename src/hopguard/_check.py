@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +14,7 @@ from hopguard.core.policy import Policy
 
 @dataclass(frozen=True)
 class Finding:
-    kind: Literal["unmatched_tool", "route_to_nobody", "no_prompt"]
+    kind: Literal["unmatched_tool", "route_to_nobody", "no_prompt", "no_approver", "agent_name"]
     subject: str
     """The constraint's ID or the agent's name."""
     message: str
@@ -27,6 +28,8 @@ def check(engine: Engine, tools: Iterable[str]) -> list[Finding]:
         *_tools(engine.policy, {*engine.tools, *tools}),
         *_routes(engine.policy, engine.fallback),
         *_prompts(engine),
+        *_approvals(engine),
+        *_names(engine),
     ]
 
 
@@ -64,6 +67,7 @@ def _routes(policy: Policy, fallback: str | None) -> Iterator[Finding]:
             targets = [other for other in names if matches(other, [pattern])]
             if not targets and not policy.knows(pattern):
                 message = f"Agent {name!r} hands to {pattern!r}, which matches no agent."
+                message += " If it is a framework's, declare it."
                 yield Finding("route_to_nobody", name, message)
             elif targets and not any(policy.accepts(target, name) for target in targets):
                 message = f"Agent {name!r} hands to {pattern!r}, which doesn't accept it."
@@ -88,3 +92,29 @@ def _prompts(engine: Engine) -> Iterator[Finding]:
                     'or say verbatim="off".'
                 )
                 yield Finding("no_prompt", subject, message)
+
+
+def _approvals(engine: Engine) -> Iterator[Finding]:
+    for rule in engine.policy.block.carried if engine.approver is None else ():
+        if rule.constraint.unless_approved:
+            id_ = rule.constraint.id
+            yield Finding("no_approver", id_, f"Constraint {id_} needs Guard(approver=...).")
+
+
+def _names(engine: Engine) -> Iterator[Finding]:
+    policy = engine.policy
+    for name, (first, *others) in engine.sites.items():
+        for clash in filter(None, (site.clash_with(first) for site in others)):
+            yield Finding("agent_name", name, clash)
+
+    def has_limits(name: str) -> bool:
+        rules = policy.rules(name)
+        return (rules.tools, rules.hands_to, rules.accepts) != (None, None, None)
+
+    # Limits on a misspelt name leave the real agent free.
+    free = [name for name in engine.sites if not has_limits(name)]
+    for name in filter(has_limits, policy.declared):
+        if name not in engine.sites and not matches(name, policy.patterns):
+            for close in difflib.get_close_matches(name, free, n=1, cutoff=0.85):
+                message = f"Rules are set for {name!r}, and none for {close!r}. Is that a slip?"
+                yield Finding("agent_name", name, message)

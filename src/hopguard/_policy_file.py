@@ -106,6 +106,8 @@ def _build(cls: type[Guard], options: dict[str, Any], overrides: dict[str, Any])
 def _explain(fault: ErrorDetails) -> str:
     where = fault["loc"]
     key = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in where).lstrip(".")
+    if len(where) == 1 and fault["type"] in ("list_type", "dict_type"):
+        return f"{key}: write each as a table, [[constraints]] or [agents.NAME]"
     if fault["type"] != "extra_forbidden":
         return f"{key}: {fault['msg']}"
     table: type[BaseModel] = PolicyFile

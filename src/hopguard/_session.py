@@ -82,7 +82,8 @@ def report_no_request(session: Session, kind: str, name: str, record: Record | N
         f"{session.engine.policy.name!r}, or after its request had ended. Put\n"
         "    with guard.request(user_text):\n"
         "around the code that serves one user's request, and wait for its work inside it. "
-        "A bare Thread is outside the request; a ThreadPoolExecutor or an asyncio task is inside.",
+        "A bare Thread is outside the request; a ThreadPoolExecutor or an asyncio task is inside. "
+        "For a streamed response, put @guard.workflow on the generator.",
         tool=name if kind == "tool" else None,
     )
     receiver = name if kind == "agent" else None

@@ -53,7 +53,7 @@ class ToolSite:
             return self._run(ToolCall(self, scope, args, kwargs), self.fn)
         # The short way, which most calls take: all that is left to do is the span.
         if ledger.max_repeats:
-            scope.branch.repeats.tool_ran()
+            take_place(scope)[0].branch.repeats.tool_ran()
         if recorder.tracer is not None:
             record = recorder.tool(self.name, turn, otel.get_current())
         token = None if record is None else otel.attach(record.context)

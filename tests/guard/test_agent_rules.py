@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import suppress
 
 import pytest
 from pydantic import BaseModel
@@ -336,3 +337,85 @@ def test_the_fallback_may_be_the_refused_receiver_and_may_call_tools(mode):
     guard.agent(lambda task: Handoff("human"), name="a")
     guard.agent(lambda task: page(), name="human")
     assert guard.run("a", TEXT) == "paged"
+
+
+def test_two_methods_that_are_one_agent_by_accident_are_pointed_out(caplog):
+    guard = Guard(max_hops=1)
+
+    class Billing:
+        @guard.agent
+        def run(self, task): ...
+
+        @guard.agent(name="orders")
+        def one(self, task): ...
+
+        @guard.agent(name="orders")
+        def other(self, task): ...
+
+    assert (guard.check(), caplog.text) == ([], "")
+
+    class Triage:
+        @guard.agent
+        def run(self, task): ...
+
+    assert re.search(r"Billing\.run and .*Triage\.run are both", caplog.text)
+    assert [(f.kind, f.subject) for f in guard.check()] == [("agent_name", "run")]
+
+
+def test_check_finds_a_misspelt_agent_and_a_missing_approver():
+    def findings(name, approver):
+        rule = {"id": "C1", "forbids": "pay", "unless_approved": True}
+        guard = Guard(max_hops=1, constraints=[rule], approver=approver)
+        guard.declare(name, tools=[]), guard.declare("remote", tools=[]), relay(guard, "billing")
+        return [(f.kind, f.subject) for f in guard.check(tools=["pay"])]
+
+    assert findings("biling", None) == [("no_approver", "C1"), ("agent_name", "biling")]
+    assert findings("billing", bool) == []
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+@pytest.mark.parametrize("name", ["delete_records", "shell"])
+def test_the_log_says_truly_whether_the_tool_was_stopped(mode, name, caplog):
+    guard = Guard(max_hops=1, constraints=RULES, mode=mode)
+    with suppress(ToolBlocked), guard.request(TEXT):
+        relay(guard, "a", tools=["delete_*"])(then=guard.tool(lambda: None, name=name))
+    assert ("did not run" in caplog.text, "did not stop" in caplog.text) == (
+        mode == "enforce",
+        mode == "observe",
+    )
+
+
+def test_a_class_is_no_agent_and_a_function_is_no_receiver(guard):
+    with pytest.raises(ConfigurationError, match="Decorate the method"):
+        guard.agent(Escalation)
+    a = relay(guard, "a")
+    with guard.request(TEXT), pytest.raises(ConfigurationError, match="by its name"):
+        a(then=Handoff(a))
+
+
+def test_a_tool_that_a_sibling_task_polls_is_no_progress():
+    guard = Guard(max_hops=50, max_repeats=2)
+    (a, b), poll = relays(guard, "ab"), guard.tool(lambda: None, name="poll")
+
+    async def bounce():
+        for _ in range(3):
+            a(then=Handoff("b")), b()
+            await turns.put(None)
+            await turns.join()
+
+    async def polls():
+        while True:
+            await turns.get()
+            poll(), turns.task_done()
+
+    async def main():
+        async with guard.request(TEXT):
+            sibling = asyncio.create_task(polls())
+            try:
+                await asyncio.create_task(bounce())
+            finally:
+                sibling.cancel()
+
+    turns = asyncio.Queue()
+    with pytest.raises(HopLimitExceeded, match="max_repeats"):
+        asyncio.run(main())

@@ -65,7 +65,7 @@ def test_overrides_win(tmp_path):
         (POLICY.replace('id = "C1"', ""), "constraints[1].id: Field required"),
         (
             POLICY.replace("[[constraints]]", "[constraints]"),
-            "constraints: Input should be a valid list",
+            "constraints: write each as a table",
         ),
         (POLICY + '[[constraints]]\nid = "C1"', "Two different constraints"),
         (POLICY + '[[constraints]]\nid = "C2"\nwhen = "true"', "Constraint 'C2': forbids"),

@@ -231,3 +231,19 @@ def test_only_the_app_can_be_instrumented(sender):
     app = sender()
     with pytest.raises(ConfigurationError, match="the Celery app"):
         hopguard.instrument(app.tasks["step"], app.guard)
+
+
+def test_a_task_that_starts_no_agent_passes_on_the_sender_and_its_waiting_handoff(sender):
+    app = sender(guard={"agents": ["witness"]})
+    front = app.guard.agent(lambda: hopguard.Handoff("witness", context={"n": 1}), name="first")
+
+    def send(hand_off):
+        if hand_off:
+            front()
+        return chain(app.signature("tighten", (None,)), app.step("witness")).delay()
+
+    boss = app.guard.agent(send, name="boss")
+    with app.guard.request(WORDS):
+        plain, handed = result(boss(False)), result(boss(True))
+    assert plain["path"] == ["boss", "witness"]
+    assert (handed["path"], handed["context"]) == (["boss", "first", "witness"], {"n": 1})

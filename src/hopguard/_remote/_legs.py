@@ -34,6 +34,7 @@ def remote_of(engine: Engine) -> Remote:
     if engine.remote is None:
         raise ConfigurationError(
             "A request can leave its process only if the guard has keys: Guard(keys=[key]). "
+            "An app that is one service needs only @guard.workflow. "
             "Make one with cryptography.fernet.Fernet.generate_key(), and give it to both sides."
         )
     remote: Remote = engine.remote

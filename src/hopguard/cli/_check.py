@@ -53,6 +53,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load(target: str) -> Guard:
+    if target.endswith(".toml"):
+        raise CommandError("Give the guard that loads this policy, as in app:guard.")
     source, colon, attribute = target.rpartition(":")
     if not colon or "\\" in attribute:  # that colon was a Windows drive's
         source, attribute = target, "guard"

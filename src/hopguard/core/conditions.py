@@ -46,7 +46,8 @@ def compile_condition(source: str) -> Any:
         program = env.compile(source)
     except (RuntimeError, TypeError) as error:
         raise ValueError(
-            f"{error}\nA condition sees args, agent, path and hop, as in 'args.amount > 100'."
+            f"{error}\nA condition sees args, agent, path and hop, as in 'args.amount > 100'. "
+            "It is CEL, so write &&, || and ! for and, or and not."
         ) from None
     if program.return_type() not in (kind.BOOL, kind.DYN):
         raise ValueError(f"it gives {program.return_type()}, not true or false")

@@ -12,7 +12,7 @@ from hopguard.core.ledger import Ledger
 from hopguard.core.paths import Repeats
 from hopguard.core.policy import Policy
 from hopguard.core.positions import Data
-from hopguard.core.turns import Branch, Hop, Offer, Place, Turn
+from hopguard.core.turns import Arrival, Branch, Hop, Offer, Place, Turn
 
 _LIMITS = ("max_hops", "max_total_hops", "max_repeats")
 _FACTS = (
@@ -40,7 +40,7 @@ def position(ledger: Ledger, place: Place, *, every_offer: bool = False) -> Posi
     return Position(branch.within, after, waiting, branch.repeats)
 
 
-def save(ledger: Ledger, at: Position, *, pause: bool = False) -> Data:
+def save(ledger: Ledger, at: Position, *, pause: bool) -> Data:
     """After a ``pause`` the same agent may run again, so it keeps what its sender told it."""
     with ledger.lock:
         return {
@@ -136,8 +136,10 @@ class Continued(Ledger):
         if data["tripped"]:
             load_violation(self, data["tripped"], trips=True)
 
-    def arrive(self, *args: Any, **how: Any) -> tuple[Turn, Hop | None, list[Violation]]:
-        turn, hop, faults = super().arrive(*args, **how)
+    def arrive(
+        self, agent: str, place: Place, call: Arrival
+    ) -> tuple[Turn, Hop | None, list[Violation]]:
+        turn, hop, faults = super().arrive(agent, place, call)
         turn.first = False  # whatever it was told came from the other side, not from the user
         return turn, hop, faults
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from hopguard.core.conditions import Undecidable, holds
 from hopguard.core.constraints import Rule, matches
-from hopguard.core.errors import ConfigurationError, ToolBlocked, Violation, quote
+from hopguard.core.errors import ConfigurationError, Mode, ToolBlocked, Violation, quote
 from hopguard.core.ledger import Ledger
 from hopguard.core.turns import Turn
 
 _REFUSALS = {
-    "refused": "the approver refused this call",
+    "refused": "the approver refused this call (only True approves)",
     "timeout": "the approver did not answer within approval_timeout",
     "error": "the approver raised an exception",
     "no_approver": "there is nobody to ask: set Guard(approver=...)",
@@ -24,7 +24,10 @@ _REFUSALS = {
 class Verdict:
     """What the rules say of one call."""
 
-    def __init__(self, tool: str, turn: Turn | None, aliases: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tool: str, turn: Turn | None, mode: Mode, aliases: Sequence[str] = ()
+    ) -> None:
+        self.mode = mode
         self.tool = tool
         self.names = (tool, *aliases)
         self.turn = turn
@@ -34,7 +37,7 @@ class Verdict:
 
     def block(self, rule: Rule, why: str = "", detail: str = "") -> None:
         constraint = rule.constraint
-        caller = f"{quote(self.turn.agent)} may not call" if self.turn else "Nobody may call"
+        caller = f"{quote(self.turn.agent)} may not call" if self.turn else "This code may not call"
         when = f" when {constraint.when}" if constraint.when else ""
         head = (
             f"{caller} the tool {quote(self.tool)}: constraint {constraint.id}, "
@@ -42,8 +45,8 @@ class Verdict:
         )
         # A request's own constraints may describe it in its user's words.
         extra = " ".join(filter(None, [constraint.description, detail and f"({detail[:300]})"]))
-        fix = (
-            f"The tool did not run. Go on without it, or ask {constraint.set_by} to lift the rule."
+        fix = self.ending(
+            f"Go on without it, or ask {constraint.set_by} to lift the rule.", constraint.mode
         )
         self.faults.append(
             ToolBlocked(
@@ -54,6 +57,11 @@ class Verdict:
                 mode=constraint.mode,
             )
         )
+
+    def ending(self, advice: str, mode: Mode = "enforce") -> str:
+        if "observe" in (mode, self.mode):
+            return "The rule is only observed, so it did not stop the tool."
+        return f"The tool did not run. {advice}"
 
     def refuse(self, rule: Rule, outcome: str) -> None:
         self.block(rule, f" without approval, and {_REFUSALS[outcome]}")
@@ -73,7 +81,7 @@ def judge(
     arguments: Callable[[], dict[str, Any]],
     aliases: Sequence[str] = (),
 ) -> Verdict:
-    verdict = Verdict(tool, turn, aliases)
+    verdict = Verdict(tool, turn, ledger.policy.mode, aliases)
     if turn is not None:
         _check_allowed(verdict, turn, ledger.policy.rules(turn.agent).tools, turn.own.tools)
     named = {id(rule): rule for name in verdict.names for rule in ledger.block.naming(name)}
@@ -102,7 +110,7 @@ def judge(
 
 def check_ungated(ledger: Ledger, turn: Turn, tool: str) -> None:
     """Refuse to look guarded where a rule names a tool whose calls can't be seen."""
-    verdict = Verdict(tool, turn)
+    verdict = Verdict(tool, turn, ledger.policy.mode)
     _check_allowed(verdict, turn, ledger.policy.rules(turn.agent).tools, turn.own.tools)
     named = any(rule.constraint.mode == "enforce" for rule in ledger.block.naming(tool))
     if (named or verdict.faults) and ledger.policy.mode == "enforce":
@@ -117,8 +125,9 @@ def _check_allowed(verdict: Verdict, turn: Turn, *lists: tuple[str, ...] | None)
         if allowed is not None and not any(matches(name, allowed) for name in verdict.names):
             message = (
                 f"{quote(turn.agent)} may not call the tool {quote(verdict.tool)}: its tools are "
-                f"{', '.join(allowed) or 'none'}. The tool did not run. Hand the job to an agent "
-                "that has it, or add it to this agent's `tools`."
+                f"{', '.join(allowed) or 'none'}. "
+            ) + verdict.ending(
+                "Hand the job to an agent that has it, or add it to this agent's `tools`."
             )
             verdict.faults.append(ToolBlocked(message, rule="tool_not_allowed", tool=verdict.tool))
             return

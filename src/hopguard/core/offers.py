@@ -37,6 +37,8 @@ def as_handoff(value: Any) -> Handoff | None:
 def as_name(value: Any) -> str:
     if type(value) is str:
         return value
+    if callable(value):
+        raise ConfigurationError("Give a receiver by its name, and not as a function.")
     return as_name(value.value) if isinstance(value, Enum) else str(value)
 
 

@@ -57,6 +57,8 @@ class CapturedChain:
         return "\n".join(map(draw_text, self._chains(self._capture.chains())))
 
     def assert_path(self, *agents: str) -> None:
+        if not all(isinstance(agent, str) for agent in agents):
+            raise TypeError("assert_path takes the names as separate arguments.")
         if self.path != agents:
             self._fail(f"Expected the path {_arrows(agents)}, but it was {_arrows(self.path)}.")
 
