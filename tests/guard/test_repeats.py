@@ -170,8 +170,10 @@ class TestRepeats:
         async def main():
             with self.guard.request(TEXT):
                 bouncing = asyncio.create_task(bounce())
-                await (look() if where == "parent" else asyncio.create_task(look()))
-                await bouncing
+                try:
+                    await (look() if where == "parent" else asyncio.create_task(look()))
+                finally:
+                    await bouncing
 
         with pytest.raises(PingPongDetected) if where == "sibling" else nullcontext():
             asyncio.run(main())
