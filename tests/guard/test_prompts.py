@@ -161,9 +161,3 @@ def test_the_words_are_found_after_any_number_of_near_misses():
     for misses in range(100):
         prompt = "yess " * misses + "yes"
         assert received(prompt, "yes") is prompt
-
-
-def test_a_rule_is_told_with_its_condition_and_its_way_out():
-    rule = {"id": "C1", "forbids": "pay", "when": "args.n > 9", "unless_approved": True}
-    line = "- C1: Never call pay when args.n > 9 without approval. (set by orchestrator)"
-    assert line in received("x", rules=[rule]).splitlines()

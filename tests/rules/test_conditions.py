@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, RootModel
 
 from hopguard import ConfigurationError, Constraint, Guard, Handoff, ToolBlocked, current
 from hopguard.adapters import Run
+from tests.guard.receiving import received
 from tests.watching import TEXT, relay, relays
 
 
@@ -248,3 +249,9 @@ def test_the_summary_gives_the_cause_and_nothing_of_the_arguments(when, argument
     with guard.request(TEXT), pytest.raises(ToolBlocked) as caught:
         guard.tool(lambda x: None, name="tool")(**arguments)
     assert cause in caught.value.summary and "SECRET" not in caught.value.summary
+
+
+def test_a_rule_is_told_with_its_condition_and_its_way_out():
+    rule = {"id": "C1", "forbids": "pay", "when": "args.n > 9", "unless_approved": True}
+    line = "- C1: Never call pay when args.n > 9 without approval. (set by orchestrator)"
+    assert line in received("x", rules=[rule]).splitlines()

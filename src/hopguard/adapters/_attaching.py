@@ -97,7 +97,7 @@ def require_same_guard(what: str, known: Guard | None, guard: Guard) -> None:
     if known is not None and known is not guard:
         raise ConfigurationError(
             f"{what} is already under the guard {known.name!r}, and takes only one guard. Give it, "
-            "and all that runs with it, the same Guard object."
+            "and all that runs with it, the same guard."
         )
 
 

@@ -87,7 +87,7 @@ def test_only_another_guard_is_refused():
     first, second = Guard(name="first", max_hops=1), Guard(name="second", max_hops=1)
     require_same_guard("It", None, first)
     require_same_guard("It", first, first)
-    with pytest.raises(ConfigurationError, match=r"It is already under .*'first'.*'second'"):
+    with pytest.raises(ConfigurationError, match=r"It is already under .*'first'.*the same guard"):
         require_same_guard("It", first, second)
 
 
