@@ -66,9 +66,7 @@ class AgentSite:
             self.name = _signatures.name_of(fn) if name is None else name
         else:
             self._take_name_from(name_from, name)
-        policy = engine.policy
-        verbatim = self.rules.verbatim or policy.rules(self.name).verbatim or policy.verbatim
-        if verbatim == "require" and self.prompt is None:
+        if engine.policy.verbatim_for(self.name, self.rules) == "require" and self.prompt is None:
             raise ConfigurationError(
                 f'verbatim="require" has no prompt to read in {self.name or name_from!r}. Name its '
                 'parameter with prompt=, or give this agent verbatim="off".'
@@ -244,7 +242,7 @@ class AgentCall(Call, Arrival):
                 self.args, self.kwargs = site.prompt.put(self.args, self.kwargs, restored)
         if site.visible is not None:
             self.args, self.kwargs = site.with_package(self.args, self.kwargs, acting.package)
-        self.trace_context = acting.record.context if acting.record else None
+        self.trace_context = acting.trace_context
 
     def _open_request(self, name: str, prompt: Any) -> Opening:
         engine = self._site.engine

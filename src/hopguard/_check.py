@@ -84,8 +84,7 @@ def _prompts(engine: Engine) -> Iterator[Finding]:
     policy = engine.policy
     for name, sites in engine.sites.items():
         for site in sites:
-            verbatim = site.rules.verbatim or policy.rules(name).verbatim or policy.verbatim
-            if site.prompt is None and verbatim != "off":
+            if site.prompt is None and policy.verbatim_for(name, site.rules) != "off":
                 subject = name or getattr(site.fn, "__name__", "name_from")
                 message = (
                     f"Agent {subject!r} has no prompt to check. Name its parameter with prompt=, "

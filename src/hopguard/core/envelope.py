@@ -76,7 +76,7 @@ def load_progress(ledger: Ledger, data: Data, after: Turn | None, place: Place) 
     ledger.depth = max(ledger.depth, data["depth"])
     ledger.observed.update(data["observed"])
     positions.load_repeats(place.branch.repeats, data["repeats"])
-    waiting = positions.waiting_in(ledger, place.branch)
+    waiting = ledger.waiting_in(place.branch)
     offers = [positions.load_offer(ledger, saved, after, place) for saved in data["waiting"]]
     for offer in offers:
         waiting.setdefault(offer.hop.step.agent if offer.hop else None, []).append(offer)

@@ -141,11 +141,15 @@ class Ledger:
             entered = self._take(hop, said, reachable, True)
         return Offer(turn, hop.note, said, hop), entered
 
+    def waiting_in(self, branch: Branch) -> Waiting:
+        """The handoffs that an agent called on ``branch`` may take."""
+        return self.waiting if branch.within is None else branch.within.waiting
+
     def post(self, offer: Offer) -> None:
         turn = offer.sender
         with self.lock:
             key = offer.hop.step.agent if offer.hop else None
-            (turn.place.branch.within or self).waiting.setdefault(key, []).append(offer)
+            self.waiting_in(turn.place.branch).setdefault(key, []).append(offer)
             # A generator that yields a handoff has passed control, though it is still open.
             if turn.place.branch.lead is turn.place:
                 turn.place.branch.move(turn)
@@ -160,7 +164,7 @@ class Ledger:
         branch, before, own = place.branch, place.stand.turn, call.own
         reachable = (agent,) if call.exists else None
         with self.lock:
-            waiting = (branch.within or self).waiting
+            waiting = self.waiting_in(branch)
             if waiting and (offer := offers.choose(waiting, agent, place, call)):
                 return self._accept(offer, waiting, agent, place, own, reachable)
             alone = place.is_first()

@@ -156,6 +156,10 @@ class Policy:
     def rules(self, name: str) -> AgentRules:
         return self.declared.get(name, NO_RULES)
 
+    def verbatim_for(self, name: str, own: AgentRules) -> Verbatim:
+        """A decorator's setting comes first, then the one declared, then the guard's."""
+        return own.verbatim or self.rules(name).verbatim or self.verbatim
+
     def knows(self, name: str) -> bool:
         return name in self.declared or matches(name, self.patterns)
 

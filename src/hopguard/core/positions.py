@@ -13,19 +13,15 @@ from hopguard.core.ledger import Ledger
 from hopguard.core.offers import fingerprint
 from hopguard.core.paths import Repeats, Step
 from hopguard.core.policy import AgentRules
-from hopguard.core.turns import Branch, Hop, Note, Offer, Place, Turn, Waiting
+from hopguard.core.turns import Branch, Hop, Note, Offer, Place, Turn
 
 Data = dict[str, Any]
 Patterns = tuple[str, ...] | None
 _REPEATS = 16  # the latest things said, so that they fit in a header
 
 
-def waiting_in(ledger: Ledger, branch: Branch) -> Waiting:
-    return ledger.waiting if branch.within is None else branch.within.waiting
-
-
 def offers_in(ledger: Ledger, branch: Branch) -> list[Offer]:
-    return [offer for offers in waiting_in(ledger, branch).values() for offer in offers]
+    return [offer for offers in ledger.waiting_in(branch).values() for offer in offers]
 
 
 def save_step(step: Step) -> Data:

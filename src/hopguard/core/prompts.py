@@ -27,12 +27,11 @@ def review(
     the agent was handed: a history filter leaves alone those that it has added since.
     """
     policy = ledger.policy
-    declared = policy.rules(turn.agent)
-    mode = turn.own.verbatim or declared.verbatim or policy.verbatim
+    mode = policy.verbatim_for(turn.agent, turn.own)
     enforce = policy.mode == "enforce"
     is_list = isinstance(prompt, _LISTS) and (not prompt or any(map(messages.read, prompt)))
     seen = prompt
-    if is_list and enforce and (history := turn.own.history or declared.history):
+    if is_list and enforce and (history := turn.own.history or policy.rules(turn.agent).history):
         handed = len(prompt) if received is None else received
         seen = messages.keep_pairs([*history(list(prompt[:handed])), *prompt[handed:]])
     if (turn.first and seen is prompt) or mode == "off":

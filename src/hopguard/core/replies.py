@@ -65,7 +65,7 @@ def _credit(place: Place, before: dict[Hashable, int]) -> None:
 
 def _withdraw(ledger: Ledger, place: Place, sent: Position, taken: list[int]) -> None:
     """Drop the handoffs that found their receiver over there."""
-    waiting = positions.waiting_in(ledger, place.branch)
+    waiting = ledger.waiting_in(place.branch)
     for offer in (sent.waiting[index] for index in taken):
         key = offer.hop.step.agent if offer.hop else None
         waiting[key] = [other for other in waiting.get(key, ()) if other is not offer]
