@@ -80,7 +80,7 @@ def oldest(session):
 def docs(session):
     """The examples and the manual, and installing from a wheel and from git."""
     install(session, "cel,openai-agents", "mypy", "uv")
-    pytest(session, "tests/examples", "tests/manual")
+    pytest(session, "tests/examples", "tests/docs")
 
 
 @nox.session(python=PYTHON)
@@ -101,10 +101,10 @@ def framework(session, name):
 
 
 @nox.session(python=PYTHON)
-def stack(session):
+def observability(session):
     """Real Jaeger, Chromium, rotel, Prometheus and Alertmanager."""
     install(session, "otlp,zipkin,prometheus", "rotel", "playwright", "psutil", "pyyaml")
-    pytest(session, "tests/stack", "tests/cli/test_report_jaeger.py", servers=True)
+    pytest(session, "tests/observability", "tests/cli/test_report_jaeger.py", servers=True)
 
 
 @nox.session(python=PYTHON)

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from hopguard import filters, telemetry
-    from hopguard._context import current
-    from hopguard._guard import Guard
-    from hopguard._instrument import instrument
-    from hopguard._request import Request
+    from hopguard._api.guard import Guard
+    from hopguard._api.request import Request
+    from hopguard._runtime.context import current
+    from hopguard.adapters._kit.registry import instrument
     from hopguard.core.errors import (
         ConfigurationError,
         ConstraintAltered,
@@ -54,12 +54,12 @@ __all__ = [
 _HOMES = {
     "ApprovalRequest": "core.records",
     "Constraint": "core.records",
-    "Guard": "_guard",
+    "Guard": "_api.guard",
     "Handoff": "core.records",
     "HandoffPackage": "core.records",
-    "Request": "_request",
-    "current": "_context",
-    "instrument": "_instrument",
+    "Request": "_api.request",
+    "current": "_runtime.context",
+    "instrument": "adapters._kit.registry",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name

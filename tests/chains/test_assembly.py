@@ -3,9 +3,9 @@ import random
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from hopguard import Guard
-from hopguard.telemetry._chain import Span, Step, read_step
-from hopguard.telemetry._collector import read_span
-from hopguard.telemetry._forest import assemble
+from hopguard.telemetry._chains.chain import Span, Step, read_step
+from hopguard.telemetry._chains.collector import read_span
+from hopguard.telemetry._chains.forest import assemble
 from tests.chains.team import provider_for, team
 
 

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from hopguard import Constraint, Guard, NoRequest
 from hopguard.telemetry import ChainExporter
-from hopguard.telemetry._chain import Span
+from hopguard.telemetry._chains.chain import Span
 from tests.chains.team import provider_for, team
 
 

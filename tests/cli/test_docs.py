@@ -1,4 +1,4 @@
-from tests.docs import run_page
+from tests.pages import run_page
 
 
 def test_the_commands_page(tmp_path):

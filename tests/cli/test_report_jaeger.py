@@ -11,7 +11,7 @@ from opentelemetry.sdk.resources import Resource
 
 from hopguard.telemetry._services import ServicePerAgentExporter
 from tests.chains.team import provider_for, team
-from tests.stack import servers
+from tests.observability import servers
 
 REQUESTS = ["b done", "b c erase", "b a b a"]
 

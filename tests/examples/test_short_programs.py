@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.docs import ROOT, read, run
+from tests.pages import ROOT, read, run
 
 LOOP = "examples/existing_loop.py"
 

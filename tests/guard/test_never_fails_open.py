@@ -21,7 +21,7 @@ from hopguard import (
     Violation,
     current,
 )
-from tests.docs import run
+from tests.pages import run
 from tests.watching import RULES, TEXT, relay, relays
 
 SECRET = [{"id": "R1", "forbids": "send"}]

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from hopguard import ConfigurationError, Guard, Handoff, HandoffRefused, ToolBlocked
-from hopguard._policy_file import PolicyFile
-from tests.docs import read
+from hopguard._api.policy_file import PolicyFile
+from tests.pages import read
 from tests.watching import TEXT, relay
 
 POLICY = '''\

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 
-from tests.stack.servers import ROOT, environment, eventually, free_port, program
+from tests.observability.servers import ROOT, environment, eventually, free_port, program
 
 
 @contextlib.contextmanager

@@ -10,10 +10,10 @@ from celery import chain, chord
 
 import hopguard
 from hopguard import ConfigurationError, EnvelopeRejected, HopLimitExceeded, NoRequest, ToolBlocked
+from tests.observability.servers import eventually, free_port
 from tests.remote import processes
 from tests.remote.team import LONG_WORDS, NO_ERASING, OTHER_KEY, WORDS, make_guard, make_team
 from tests.remote.worker import make_app
-from tests.stack.servers import eventually, free_port
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ import sys
 
 from cryptography.fernet import Fernet
 
-from tests.docs import ROOT, read, run, run_page
+from tests.observability.servers import free_port
+from tests.pages import ROOT, read, run, run_page
 from tests.remote import processes
 from tests.remote.team import KEY
-from tests.stack.servers import free_port
 
 
 def test_the_services_page(tmp_path, redis_url):

@@ -9,9 +9,9 @@ import redis
 
 import hopguard
 from hopguard import ConfigurationError, EnvelopeRejected
+from tests.observability import servers
 from tests.remote import processes
 from tests.remote.team import KEY, LONG_WORDS, OTHER_KEY, WORDS, make_guard
-from tests.stack import servers
 
 
 def token(text="card 4242", **options):

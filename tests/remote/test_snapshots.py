@@ -19,7 +19,7 @@ from hopguard import (
     HopLimitExceeded,
     ToolBlocked,
 )
-from tests.docs import ROOT, run
+from tests.pages import ROOT, run
 from tests.remote.team import (
     KEY,
     LONG_WORDS,

@@ -2,40 +2,40 @@
 
 from __future__ import annotations
 
-from hopguard._context import open_scope, take_place
-from hopguard._engine import Engine
-from hopguard._opening import Opening
-from hopguard._remote._legs import check_max_age, continue_request, pack, reject, remote_of
-from hopguard._remote._sealing import MAX_TOKEN, Rejected, Remote
-from hopguard._request import RequestBlock
-from hopguard._session import Session
-from hopguard.core import envelope
-from hopguard.core.turns import Place
+from hopguard._api.request import RequestBlock
+from hopguard._remote.continuing import check_max_age, continue_request, pack, reject, sealer_of
+from hopguard._remote.sealing import MAX_TOKEN, Rejected, Sealer
+from hopguard._runtime.config import GuardConfig
+from hopguard._runtime.context import open_scope, take_position
+from hopguard._runtime.entry import RequestEntry
+from hopguard._runtime.request import OpenRequest
+from hopguard.core.turns import CallPosition
+from hopguard.core.wire import envelope
 
-__all__ = ["Remote", "resume", "snapshot"]
-
-
-def snapshot(session: Session) -> str:
-    remote, ledger = remote_of(session.engine), session.ledger
-    scope = open_scope(session.engine)
-    inside = scope is not None and scope.session is session
-    place = take_place(scope)[0] if scope and inside else Place(ledger.root)
-    at = envelope.position(ledger, place, every_offer=True)
-    return remote.seal("request", pack(session, at, inside=inside, pause=True))
+__all__ = ["Sealer", "resume", "snapshot"]
 
 
-def resume(engine: Engine, token: str, max_age: float) -> RequestBlock:
-    remote = remote_of(engine)
+def snapshot(request: OpenRequest) -> str:
+    sealer, ledger = sealer_of(request.config), request.ledger
+    scope = open_scope(request.config)
+    inside = scope is not None and scope.request is request
+    position = take_position(scope)[0] if scope and inside else CallPosition(ledger.root)
+    at = envelope.branch_state(ledger, position, every_pending=True)
+    return sealer.seal("request", pack(request, at, inside=inside, pause=True))
+
+
+def resume(config: GuardConfig, token: str, max_age: float) -> RequestBlock:
+    sealer = sealer_of(config)
     check_max_age(max_age)
 
-    def begin() -> Opening:
+    def begin() -> RequestEntry:
         try:
-            opened = remote.open(token, max_age, MAX_TOKEN)
+            opened = sealer.open(token, max_age, MAX_TOKEN)
             if opened.data["kind"] == "reference":
-                opened = remote.fetch(opened)
-            return continue_request(engine, opened, called=False)[0]
+                opened = sealer.fetch(opened)
+            return continue_request(config, opened, called=False)[0]
         except Rejected as rejected:
             # In observe mode too: there is no request to continue.
-            raise reject(engine, rejected) from None
+            raise reject(config, rejected) from None
 
     return RequestBlock(begin)

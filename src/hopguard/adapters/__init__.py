@@ -1,9 +1,15 @@
 """The interface through which an adapter reports a framework's events. See docs/adapters.md."""
 
-from hopguard.adapters._agent import AgentRun, ToolRun
-from hopguard.adapters._attaching import cannot_guard, holding, patch, require, require_same_guard
-from hopguard.adapters._hosted import hosted_tool_names
-from hopguard.adapters._run import Run, current_runs, current_tools
+from hopguard.adapters._kit.agent import AgentRun, ToolRun
+from hopguard.adapters._kit.handles import Run, current_runs, current_tools
+from hopguard.adapters._kit.models import hosted_tool_names
+from hopguard.adapters._kit.patching import (
+    cannot_guard,
+    holding,
+    patch,
+    require,
+    require_same_guard,
+)
 from hopguard.core.messages import user_turns
 
 __all__ = [

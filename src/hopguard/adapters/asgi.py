@@ -6,13 +6,13 @@ import json
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from hopguard._engine import Engine
-from hopguard._guard import Guard
-from hopguard._remote import _calls
-from hopguard._remote._calls import Arrival
-from hopguard._remote._legs import check_max_age, remote_of
-from hopguard._remote._sealing import Rejected, StoreUnavailable
-from hopguard.adapters._transports import claim, extend, violation_in
+from hopguard._api.guard import Guard
+from hopguard._remote import calls
+from hopguard._remote.calls import IncomingCall
+from hopguard._remote.continuing import check_max_age, sealer_of
+from hopguard._remote.sealing import Rejected, StoreUnavailable
+from hopguard._runtime.config import GuardConfig
+from hopguard.adapters._kit.transport import claim, extend, violation_in
 from hopguard.core.errors import Violation
 from hopguard.telemetry._failures import logger
 
@@ -28,7 +28,7 @@ def instrument(
     app: Any, guard: Guard, *, require_envelope: bool = False, max_age: float = 300
 ) -> Any:
     check_max_age(max_age)
-    door = _Door(guard._engine, require_envelope, max_age)
+    door = _Door(guard._config, require_envelope, max_age)
     if not hasattr(app, "add_middleware"):
         wrapped = _Wrapped(app, door)
         claim(wrapped, guard)
@@ -58,65 +58,65 @@ class _Wrapped:
 
 
 class _Door:
-    def __init__(self, engine: Engine, required: bool, max_age: float) -> None:
-        self._engine = engine
-        self._remote = remote_of(engine)
+    def __init__(self, config: GuardConfig, required: bool, max_age: float) -> None:
+        self._config = config
+        self._sealer = sealer_of(config)
         self._required = required
         self._max_age = max_age
 
     async def serve(self, app: App, scope: Message, receive: Any, send: Send) -> None:
-        engine = self._engine
-        if scope["type"] not in ("http", "websocket") or engine in scope.get(_SERVED, ()):
+        config = self._config
+        if scope["type"] not in ("http", "websocket") or config in scope.get(_SERVED, ()):
             return await app(scope, receive, send)
         try:
-            arrival = await self._admit(scope)
+            incoming = await self._admit(scope)
         except Rejected as rejected:
-            if error := _calls.turn_away(engine, rejected):
-                cause = [(_calls.REJECTED.encode(), rejected.cause.encode())]
+            if error := calls.turn_away(config, rejected):
+                cause = [(calls.REJECTED.encode(), rejected.cause.encode())]
                 return await _refuse(scope, send, 400, error.rule, error.summary, cause)
-            arrival = None
+            incoming = None
         except StoreUnavailable as error:
             logger.error("%s", error)
             return await _refuse(scope, send, 503, "store_unavailable", str(error), [])
-        if arrival is None:
-            with _calls.no_envelope(engine):
+        if incoming is None:
+            with calls.no_envelope(config):
                 return await app(scope, receive, send)
-        scope[_SERVED] = (*scope.get(_SERVED, ()), engine)
+        scope[_SERVED] = (*scope.get(_SERVED, ()), config)
         if scope["type"] == "http":
-            return await _Response(arrival, scope, send).serve(app, receive)
-        with arrival.inside():
+            return await _Response(incoming, scope, send).serve(app, receive)
+        with incoming.inside():
             await app(scope, receive, send)
 
-    async def _admit(self, scope: Message) -> Arrival | None:
-        values = [v for name, v in scope["headers"] if name.lower() == _calls.ENVELOPE.encode()]
+    async def _admit(self, scope: Message) -> IncomingCall | None:
+        values = [v for name, v in scope["headers"] if name.lower() == calls.ENVELOPE.encode()]
         header = b",".join(values).decode("latin-1")
         if not values and self._required:
             raise Rejected("missing")
         if values:
-            with _calls.carried(self._engine):
-                opened = await _calls.read_async(self._remote, header, self._max_age)
-                return Arrival(self._engine, opened, header)
+            with calls.carried(self._config):
+                opened = await calls.read_async(self._sealer, header, self._max_age)
+                return IncomingCall(self._config, opened, header)
         return None
 
 
 class _Response:
     """Holds back the app's status and headers until the reply that goes with them is known."""
 
-    def __init__(self, arrival: Arrival, scope: Message, send: Send) -> None:
-        self._arrival = arrival
+    def __init__(self, incoming: IncomingCall, scope: Message, send: Send) -> None:
+        self._incoming = incoming
         self._scope = scope
         self._send = send
         self._held: list[Message] = []
         self._started = False
 
     async def serve(self, app: App, receive: Any) -> None:
-        arrival = self._arrival
+        incoming = self._incoming
         try:
-            with arrival.inside():
+            with incoming.inside():
                 await app(self._scope, receive, self._take)
         except Exception as error:
             violation = violation_in(error)
-            if self._started or violation not in arrival.ledger.violations or violation is None:
+            if self._started or violation not in incoming.ledger.violations or violation is None:
                 await self._flush()
                 raise  # in mid-stream, the server breaks the connection
             # The summary holds nothing that a user or a model wrote. The rest is sealed.
@@ -126,26 +126,26 @@ class _Response:
             await self._flush()
 
     async def _take(self, message: Message) -> None:
-        session = self._arrival.session
+        request = self._incoming.request
         if self._started:
             if message["type"] == "http.response.body" and not message.get("more_body"):
-                session.check()  # a stream that tripped must not end as if it were whole
+                request.check()  # a stream that tripped must not end as if it were whole
             return await self._send(message)
         if not self._held and message["type"] != "http.response.start":
             return await self._send(message)
         self._held.append(message)
         # A stream's agent starts with its first chunk, after the headers have been handed over.
         if len(self._held) > 1:
-            session.check()
+            request.check()
             # A framework sends its 500 first, and only then raises the blocked tool behind it.
-            if self._held[0]["status"] != 500 or not session.ledger.violations:
+            if self._held[0]["status"] != 500 or not request.ledger.violations:
                 await self._flush()
 
     async def _flush(self) -> None:
         if self._held:
             (start, *rest), self._held = self._held, []
             # A proxying endpoint may have copied these from the answer to a call of its own.
-            ours = (_calls.REPLY.encode(), _calls.REJECTED.encode())
+            ours = (calls.REPLY.encode(), calls.REJECTED.encode())
             headers = [pair for pair in start.get("headers", ()) if pair[0].lower() not in ours]
             start = {**start, "headers": headers + await self._reply(None)}
             self._started = True
@@ -153,9 +153,9 @@ class _Response:
                 await self._send(message)
 
     async def _reply(self, raised: Violation | None) -> Headers:
-        with _calls.carried(self._arrival.session.engine):
-            value = await self._arrival.reply(raised).value_async()
-            return [(_calls.REPLY.encode(), value.encode())]
+        with calls.carried(self._incoming.request.config):
+            value = await self._incoming.reply(raised).value_async()
+            return [(calls.REPLY.encode(), value.encode())]
         return []
 
 

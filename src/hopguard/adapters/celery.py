@@ -15,14 +15,14 @@ from typing import Any
 from celery import Celery
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from hopguard._context import open_scope
-from hopguard._engine import Engine
-from hopguard._guard import Guard
-from hopguard._remote import _calls
-from hopguard._remote._calls import Arrival, Departure, Header
-from hopguard._remote._legs import check_max_age, remote_of
-from hopguard._remote._sealing import Rejected
-from hopguard.adapters._transports import claim, extend, violation_in
+from hopguard._api.guard import Guard
+from hopguard._remote import calls
+from hopguard._remote.calls import Header, IncomingCall, OutgoingCall
+from hopguard._remote.continuing import check_max_age, sealer_of
+from hopguard._remote.sealing import Rejected
+from hopguard._runtime.config import GuardConfig
+from hopguard._runtime.context import open_scope
+from hopguard.adapters._kit.transport import claim, extend, violation_in
 from hopguard.core.errors import ConfigurationError
 
 _HOUSEKEEPING = "celery.backend_cleanup"  # celery beat sends it, from no request
@@ -64,14 +64,14 @@ def instrument(
 class _Delivery:
     """One run of one message. It is kept on Celery's own request, and lasts as long."""
 
-    arrival: Arrival | None = None
+    incoming: IncomingCall | None = None
     failed = False
 
 
 class _Courier:
-    def __init__(self, app: Any, engine: Engine, required: bool, max_age: float) -> None:
+    def __init__(self, app: Any, config: GuardConfig, required: bool, max_age: float) -> None:
         self._app = app
-        self._engine = engine
+        self._config = config
         self._required = required
         self._max_age = max_age
 
@@ -85,9 +85,9 @@ class _Courier:
         body = task.run if call.__module__.startswith("celery.app.") else call
         if request.is_eager:  # in the sender's thread, and so in its request
             return body(*args, **kwargs)
-        arrival = delivery.arrival = self._admit(task)
+        incoming = delivery.incoming = self._admit(task)
         try:
-            with arrival.inside() if arrival else _calls.no_envelope(self._engine):
+            with incoming.inside() if incoming else calls.no_envelope(self._config):
                 return body(*args, **kwargs)
         except BaseException:
             delivery.failed = True
@@ -95,8 +95,8 @@ class _Courier:
 
     def refuse_retry(self, cause: BaseException | None) -> None:
         """The same envelope would meet the same refusal, as often as max_retries allows."""
-        if scope := open_scope(self._engine):
-            scope.session.check()
+        if scope := open_scope(self._config):
+            scope.request.check()
         if violation := violation_in(cause):
             raise violation
 
@@ -111,47 +111,47 @@ class _Courier:
         *rest: Any,
         **options: Any,
     ) -> Any:
-        with _calls.carried(self._engine):
+        with calls.carried(self._config):
             if header := self._header(_due(countdown, eta), options):
                 given = options.get("headers") or {}
-                options["headers"] = {**given, _calls.ENVELOPE: header.value()}
+                options["headers"] = {**given, calls.ENVELOPE: header.value()}
         return send_task(name, args, kwargs, countdown, eta, *rest, **options)
 
     def _header(self, due: float, options: dict[str, Any]) -> Header | None:
         task, delivery = self._app.current_worker_task, self._running()
         is_retry = task and options.get("retries") and options.get("task_id") == task.request.id
-        if not is_retry and (departure := Departure.here(self._engine)):
-            return departure.header(self._max_age, due)
-        if delivery is None or delivery.arrival is None:
+        if not is_retry and (outgoing := OutgoingCall.here(self._config)):
+            return outgoing.header(self._max_age, due)
+        if delivery is None or delivery.incoming is None:
             return None
         # Celery sends the rest of a chain, callbacks and errbacks after the task has returned.
         if is_retry or delivery.failed:
-            return delivery.arrival.again(self._max_age, due)
-        return delivery.arrival.onward(self._max_age, due)
+            return delivery.incoming.again(self._max_age, due)
+        return delivery.incoming.onward(self._max_age, due)
 
     def _aftermath(self) -> AbstractContextManager[None]:
         """Celery calls an errback that takes (request, exc, traceback) in place."""
         delivery = self._running()
-        if delivery and delivery.failed and delivery.arrival and not open_scope(self._engine):
-            return delivery.arrival.anew().inside()
+        if delivery and delivery.failed and delivery.incoming and not open_scope(self._config):
+            return delivery.incoming.anew().inside()
         return nullcontext()
 
     def _running(self) -> _Delivery | None:
         task = self._app.current_worker_task
         return _delivery(task.request) if task else None
 
-    def _admit(self, task: Any) -> Arrival | None:
-        engine = self._engine
-        header = (task.request.headers or {}).get(_calls.ENVELOPE)
+    def _admit(self, task: Any) -> IncomingCall | None:
+        config = self._config
+        header = (task.request.headers or {}).get(calls.ENVELOPE)
         try:
             if header is not None:
-                with _calls.carried(engine):
-                    opened = _calls.read(remote_of(engine), header, self._max_age)
-                    return Arrival(engine, opened, header)
+                with calls.carried(config):
+                    opened = calls.read(sealer_of(config), header, self._max_age)
+                    return IncomingCall(config, opened, header)
             elif self._required and task.name != _HOUSEKEEPING:
                 raise Rejected("missing")
         except Rejected as rejected:
-            if error := _calls.turn_away(engine, rejected):
+            if error := calls.turn_away(config, rejected):
                 raise error from None
         return None
 

@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from hopguard._engine import Engine
-from hopguard._guard import Guard
-from hopguard._remote import _calls
-from hopguard._remote._calls import Departure
-from hopguard.adapters._transports import claim
+from hopguard._api.guard import Guard
+from hopguard._remote import calls
+from hopguard._remote.calls import OutgoingCall
+from hopguard._runtime.config import GuardConfig
+from hopguard.adapters._kit.transport import claim
 from hopguard.core.errors import ConfigurationError
 from hopguard.core.policy import names, require
 
@@ -64,60 +64,60 @@ class _Host(NamedTuple):
 
 
 class _Call(NamedTuple):
-    departure: Departure
+    outgoing: OutgoingCall
     headers: list[str]  # those that were added to the request
 
 
 class _Hooks:
-    def __init__(self, engine: Engine, hosts: list[_Host]) -> None:
-        self._engine = engine
+    def __init__(self, config: GuardConfig, hosts: list[_Host]) -> None:
+        self._config = config
         self._hosts = hosts
 
     def leave(self, request: Any) -> None:
-        with _calls.carried(self._engine):
-            if departure := self._depart(request):
-                _attach(request, departure, departure.header(_calls.HTTP_KEEP).value())
+        with calls.carried(self._config):
+            if outgoing := self._depart(request):
+                _attach(request, outgoing, outgoing.header(calls.HTTP_KEEP).value())
 
     async def leave_async(self, request: Any) -> None:
-        with _calls.carried(self._engine):
-            if departure := self._depart(request):
-                _attach(request, departure, await departure.header(_calls.HTTP_KEEP).value_async())
+        with calls.carried(self._config):
+            if outgoing := self._depart(request):
+                _attach(request, outgoing, await outgoing.header(calls.HTTP_KEEP).value_async())
 
     def back(self, response: Any) -> None:
-        if (departure := _returned(response)) and (reply := response.headers.get(_calls.REPLY)):
-            departure.answered(reply)
+        if (outgoing := _returned(response)) and (reply := response.headers.get(calls.REPLY)):
+            outgoing.answered(reply)
 
     async def back_async(self, response: Any) -> None:
-        if (departure := _returned(response)) and (reply := response.headers.get(_calls.REPLY)):
-            await departure.answered_async(reply)
+        if (outgoing := _returned(response)) and (reply := response.headers.get(calls.REPLY)):
+            await outgoing.answered_async(reply)
 
-    def _depart(self, request: Any) -> Departure | None:
+    def _depart(self, request: Any) -> OutgoingCall | None:
         _detach(request)  # it may have failed to connect, and be sent again
         if any(host.serves(request.url) for host in self._hosts):
-            return Departure.here(self._engine)
-        request.headers.pop(_calls.ENVELOPE, None)  # an endpoint may pass on the headers it got
+            return OutgoingCall.here(self._config)
+        request.headers.pop(calls.ENVELOPE, None)  # an endpoint may pass on the headers it got
         return None
 
 
-def _attach(request: Any, departure: Departure, value: str) -> None:
-    departure.sent = value
+def _attach(request: Any, outgoing: OutgoingCall, value: str) -> None:
+    outgoing.sent = value
     # The far side's own HTTP spans join the trace by these.
-    trace = {} if "traceparent" in request.headers else departure.data["trace"]
-    added = {_calls.ENVELOPE: value, **trace}
+    trace = {} if "traceparent" in request.headers else outgoing.data["trace"]
+    added = {calls.ENVELOPE: value, **trace}
     request.headers.update(added)
-    request._hopguard = _Call(departure, list(added))
+    request._hopguard = _Call(outgoing, list(added))
 
 
-def _detach(request: Any) -> Departure | None:
+def _detach(request: Any) -> OutgoingCall | None:
     """Take the envelope off again, before a redirect copies the headers."""
     call: _Call | None = vars(request).pop("_hopguard", None)
     for name in call.headers if call else ():
         request.headers.pop(name, None)
-    return call.departure if call else None
+    return call.outgoing if call else None
 
 
-def _returned(response: Any) -> Departure | None:
-    departure = _detach(response.request)
-    if departure and response.status_code == 400 and _calls.REJECTED in response.headers:
-        departure.turned_away(response.headers[_calls.REJECTED], response.request.url.host)
-    return departure
+def _returned(response: Any) -> OutgoingCall | None:
+    outgoing = _detach(response.request)
+    if outgoing and response.status_code == 400 and calls.REJECTED in response.headers:
+        outgoing.turned_away(response.headers[calls.REJECTED], response.request.url.host)
+    return outgoing

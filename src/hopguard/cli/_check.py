@@ -15,7 +15,7 @@ from types import ModuleType
 
 from hopguard import Guard
 from hopguard.cli._errors import CommandError
-from hopguard.telemetry._drawing import counted, printable
+from hopguard.telemetry._chains.drawing import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +36,9 @@ def run(args: argparse.Namespace) -> int:
     guard = _load(args.target)
     tools = [name for given in args.tools for name in given.replace(",", " ").split()]
     findings = guard.check(tools=tools)
-    agents, routes = guard._engine.policy.names(), guard.routes()
+    agents, routes = guard._config.policy.names(), guard.routes()
     if args.mermaid:
-        print(*_mermaid(agents, routes, guard._engine.fallback), sep="\n")
+        print(*_mermaid(agents, routes, guard._config.fallback), sep="\n")
 
     out = sys.stderr if args.mermaid else sys.stdout
     for finding in findings:

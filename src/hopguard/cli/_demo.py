@@ -13,8 +13,8 @@ from rich.text import Text
 
 from hopguard import Guard, Violation
 from hopguard.cli._scenes import SCENES, Scene
-from hopguard.telemetry._capture import Capture
-from hopguard.telemetry._drawing import console, draw, show
+from hopguard.telemetry._chains.capture import Capture
+from hopguard.telemetry._chains.drawing import console, draw, show
 
 MAX_HOPS = 2
 

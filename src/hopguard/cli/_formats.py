@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from hopguard.cli._errors import CommandError
-from hopguard.telemetry._chain import Span, read_step
+from hopguard.telemetry._chains.chain import Span, read_step
 
 _BLANK = re.compile(r"\s*")
 _OTHER_SIGNALS = {"resourceMetrics", "resourceLogs", "resourceProfiles"}

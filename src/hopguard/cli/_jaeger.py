@@ -18,7 +18,7 @@ from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 from hopguard.cli._errors import CommandError
 from hopguard.cli._formats import read_spans
 from hopguard.telemetry import _names as names
-from hopguard.telemetry._chain import Span
+from hopguard.telemetry._chains.chain import Span
 
 TIMEOUT = 60  # seconds of silence from the server
 

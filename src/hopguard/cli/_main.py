@@ -11,7 +11,7 @@ from importlib.metadata import version
 
 from hopguard.cli import _check, _demo, _report
 from hopguard.cli._errors import CommandError
-from hopguard.telemetry._drawing import printable
+from hopguard.telemetry._chains.drawing import printable
 
 _COMMANDS = {
     "demo": (_demo, "Run scripted agents through the guard and draw each chain."),

@@ -20,9 +20,9 @@ from hopguard.cli._formats import read_spans
 from hopguard.cli._jaeger import Jaeger
 from hopguard.cli._summary import by_guard, is_healthy, summarise
 from hopguard.cli._tables import print_report
-from hopguard.telemetry._chain import Chain, Span
-from hopguard.telemetry._drawing import console, counted
-from hopguard.telemetry._forest import assemble
+from hopguard.telemetry._chains.chain import Chain, Span
+from hopguard.telemetry._chains.drawing import console, counted
+from hopguard.telemetry._chains.forest import assemble
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 

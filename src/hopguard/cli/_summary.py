@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from hopguard.telemetry._chain import Chain
+from hopguard.telemetry._chains.chain import Chain
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from hopguard.cli._summary import Summary, summarise
-from hopguard.telemetry._chain import Chain
-from hopguard.telemetry._drawing import counted, draw, show, shown
+from hopguard.telemetry._chains.chain import Chain
+from hopguard.telemetry._chains.drawing import counted, draw, show, shown
 
 MOST_ROWS = 15
 BAR_WIDTH = 40

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from hopguard.core.constraints import Block, canonical, digest_of, record_of
+from hopguard.core.constraints import ConstraintSet, canonical, digest_of, record_of
 from hopguard.core.errors import (
     ConstraintAltered,
     ConstraintDropped,
@@ -27,7 +27,9 @@ def check_request(carried: object, text: str, who: str) -> Iterator[Violation]:
         )
 
 
-def check_constraints(carried: Any, given: Block, now: Block, who: str) -> Iterator[Violation]:
+def check_constraints(
+    carried: Any, given: ConstraintSet, now: ConstraintSet, who: str
+) -> Iterator[Violation]:
     """Compare a carried block with the one that its sender was ``given``."""
     if carried is None:
         return
@@ -57,7 +59,7 @@ def check_constraints(carried: Any, given: Block, now: Block, who: str) -> Itera
         )
 
 
-def check_echo(answer: Any, given: Block, agent: str) -> Iterator[Violation]:
+def check_echo(answer: Any, given: ConstraintSet, agent: str) -> Iterator[Violation]:
     """Check the IDs that an agent says bind it: a collection of them, or a text naming them."""
     if isinstance(answer, str):
         ids = _ids(given)
@@ -73,8 +75,8 @@ def check_echo(answer: Any, given: Block, agent: str) -> Iterator[Violation]:
         )
 
 
-def _ids(block: Block) -> list[str]:
-    return list(dict.fromkeys(rule.constraint.id for rule in block.carried))
+def _ids(constraints: ConstraintSet) -> list[str]:
+    return list(dict.fromkeys(rule.constraint.id for rule in constraints.carried))
 
 
 def _read(item: Any) -> tuple[dict[str, Any], str]:
@@ -85,7 +87,9 @@ def _read(item: Any) -> tuple[dict[str, Any], str]:
         return record, "malformed"
 
 
-def _difference(records: list[tuple[dict[str, Any], str]], given: Block) -> tuple[list[str], str]:
+def _difference(
+    records: list[tuple[dict[str, Any], str]], given: ConstraintSet
+) -> tuple[list[str], str]:
     owed = Counter(rule.key for rule in given.carried)
     for record, key in records:
         owed[key] -= 1

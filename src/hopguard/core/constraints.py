@@ -48,8 +48,8 @@ def digest_of(canonicals: Iterable[str]) -> str:
 def explain(error: ValidationError) -> str:
     """Name each faulty field and its cause, without its value."""
     return "; ".join(
-        f"{'.'.join(map(str, fault['loc'])) or 'value'}: {fault['msg']}"
-        for fault in error.errors()[:5]
+        f"{'.'.join(map(str, problem['loc'])) or 'value'}: {problem['msg']}"
+        for problem in error.errors()[:5]
     )
 
 
@@ -110,24 +110,26 @@ def _check_count(count: int) -> None:
         raise ValueError(f"A request may have at most {MAX_CONSTRAINTS:,} constraints.")
 
 
-class Block:
+class ConstraintSet:
     """An immutable set of rules. A request's block builds on its guard's, and shares its index."""
 
-    def __init__(self, rules: Iterable[Rule] = (), base: Block | None = None) -> None:
+    def __init__(self, rules: Iterable[Rule] = (), base: ConstraintSet | None = None) -> None:
         self._base = base
         self._own = tuple(rules)
         self.rules: tuple[Rule, ...] = (base.rules if base else ()) + self._own
         self._by_tool: dict[str, tuple[Rule, ...]] = {}
         _check_count(len(self.rules))
 
-    def plus(self, rules: Iterable[Rule]) -> Block:
+    def plus(self, rules: Iterable[Rule]) -> ConstraintSet:
         """Add rules. Where IDs clash both apply, so nothing can loosen a request."""
         new = tuple({r.key: r for r in rules if r.key not in self.keys}.values())
         if not new:
             return self
-        block = Block(self._own + new, self._base) if self._base else Block(new, self)
-        vars(block)["keys"] = self.keys.union(rule.key for rule in new)  # not from scratch
-        return block
+        constraints = (
+            ConstraintSet(self._own + new, self._base) if self._base else ConstraintSet(new, self)
+        )
+        vars(constraints)["keys"] = self.keys.union(rule.key for rule in new)  # not from scratch
+        return constraints
 
     def naming(self, tool: str) -> tuple[Rule, ...]:
         """Return the rules whose ``forbids`` covers ``tool``."""

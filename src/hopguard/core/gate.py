@@ -9,7 +9,7 @@ from hopguard.core.conditions import Undecidable, holds
 from hopguard.core.constraints import Rule, matches
 from hopguard.core.errors import ConfigurationError, Mode, ToolBlocked, Violation, quote
 from hopguard.core.ledger import Ledger
-from hopguard.core.turns import Turn
+from hopguard.core.turns import AgentTurn
 
 _REFUSALS = {
     "refused": "the approver refused this call (only True approves)",
@@ -25,13 +25,13 @@ class Verdict:
     """What the rules say of one call."""
 
     def __init__(
-        self, tool: str, turn: Turn | None, mode: Mode, aliases: Sequence[str] = ()
+        self, tool: str, turn: AgentTurn | None, mode: Mode, aliases: Sequence[str] = ()
     ) -> None:
         self.mode = mode
         self.tool = tool
         self.names = (tool, *aliases)
         self.turn = turn
-        self.faults: list[Violation] = []
+        self.violations: list[Violation] = []
         self.approvals: list[Rule] = []
         self.args: dict[str, Any] | None = None  # None if no rule looked at them
 
@@ -48,7 +48,7 @@ class Verdict:
         fix = self.ending(
             f"Go on without it, or ask {constraint.set_by} to lift the rule.", constraint.mode
         )
-        self.faults.append(
+        self.violations.append(
             ToolBlocked(
                 " ".join(filter(None, [head, extra, fix])),
                 summary=f"{head} {fix}",
@@ -67,16 +67,16 @@ class Verdict:
         self.block(rule, f" without approval, and {_REFUSALS[outcome]}")
 
 
-def is_free(ledger: Ledger, turn: Turn | None, tool: str) -> bool:
+def is_free(ledger: Ledger, turn: AgentTurn | None, tool: str) -> bool:
     """Whether no rule has anything to say of this call, as with most."""
-    if ledger.block.naming(tool):
+    if ledger.constraints.naming(tool):
         return False
     return turn is None or (turn.own.tools is None and turn.agent not in ledger.policy.tooled)
 
 
 def judge(
     ledger: Ledger,
-    turn: Turn | None,
+    turn: AgentTurn | None,
     tool: str,
     arguments: Callable[[], dict[str, Any]],
     aliases: Sequence[str] = (),
@@ -84,7 +84,7 @@ def judge(
     verdict = Verdict(tool, turn, ledger.policy.mode, aliases)
     if turn is not None:
         _check_allowed(verdict, turn, ledger.policy.rules(turn.agent).tools, turn.own.tools)
-    named = {id(rule): rule for name in verdict.names for rule in ledger.block.naming(name)}
+    named = {id(rule): rule for name in verdict.names for rule in ledger.constraints.naming(name)}
     for rule in named.values():
         constraint = rule.constraint
         try:
@@ -101,26 +101,26 @@ def judge(
             verdict.refuse(rule, "observed")
         else:
             verdict.approvals.append(rule)
-    if any(fault.mode == "enforce" for fault in verdict.faults):
+    if any(violation.mode == "enforce" for violation in verdict.violations):
         verdict.approvals.clear()  # nobody is asked about a call that can't run
     # Observed rules come first, since an enforced fault is the last to be entered.
-    verdict.faults.sort(key=lambda fault: fault.mode == "enforce")
+    verdict.violations.sort(key=lambda violation: violation.mode == "enforce")
     return verdict
 
 
-def check_ungated(ledger: Ledger, turn: Turn, tool: str) -> None:
+def check_ungated(ledger: Ledger, turn: AgentTurn, tool: str) -> None:
     """Refuse to look guarded where a rule names a tool whose calls can't be seen."""
     verdict = Verdict(tool, turn, ledger.policy.mode)
     _check_allowed(verdict, turn, ledger.policy.rules(turn.agent).tools, turn.own.tools)
-    named = any(rule.constraint.mode == "enforce" for rule in ledger.block.naming(tool))
-    if (named or verdict.faults) and ledger.policy.mode == "enforce":
+    named = any(rule.constraint.mode == "enforce" for rule in ledger.constraints.naming(tool))
+    if (named or verdict.violations) and ledger.policy.mode == "enforce":
         raise ConfigurationError(
             f"A rule restricts the tool {tool!r} of {turn.agent!r}, but that tool runs where "
             "no guard can stop it, such as at the model's provider. Take it off the agent."
         )
 
 
-def _check_allowed(verdict: Verdict, turn: Turn, *lists: tuple[str, ...] | None) -> None:
+def _check_allowed(verdict: Verdict, turn: AgentTurn, *lists: tuple[str, ...] | None) -> None:
     for allowed in lists:
         if allowed is not None and not any(matches(name, allowed) for name in verdict.names):
             message = (
@@ -129,7 +129,9 @@ def _check_allowed(verdict: Verdict, turn: Turn, *lists: tuple[str, ...] | None)
             ) + verdict.ending(
                 "Hand the job to an agent that has it, or add it to this agent's `tools`."
             )
-            verdict.faults.append(ToolBlocked(message, rule="tool_not_allowed", tool=verdict.tool))
+            verdict.violations.append(
+                ToolBlocked(message, rule="tool_not_allowed", tool=verdict.tool)
+            )
             return
 
 
@@ -138,6 +140,6 @@ def _variables(verdict: Verdict) -> dict[str, Any]:
     return {
         "args": verdict.args,
         "agent": turn.agent if turn else "",
-        "path": list(turn.step.names()) if turn else [],
-        "hop": turn.step.hop if turn else 0,
+        "path": list(turn.node.names()) if turn else [],
+        "hop": turn.node.hop if turn else 0,
     }

@@ -15,7 +15,7 @@ from hopguard.core.errors import (
     Violation,
     quote,
 )
-from hopguard.core.paths import SHOWN, Step
+from hopguard.core.paths import SHOWN, PathNode
 from hopguard.core.policy import Policy
 from hopguard.core.turns import Hop
 
@@ -28,20 +28,20 @@ def who(sender: str | None, receiver: str | None, hop: int) -> str:
 
 
 def _who(hop: Hop) -> str:
-    return who(hop.sender.agent, hop.step.agent, hop.step.hop)
+    return who(hop.sender.agent, hop.node.agent, hop.node.hop)
 
 
-def _path(step: Step) -> str:
-    return f"Path: {'... > ' if step.hop >= SHOWN else ''}{step.show()}."
+def _path(node: PathNode) -> str:
+    return f"Path: {'... > ' if node.hop >= SHOWN else ''}{node.show()}."
 
 
 def unknown_receiver(
-    sender: str | None, step: Step, reason: str, names: Iterable[str]
+    sender: str | None, node: PathNode, reason: str, names: Iterable[str]
 ) -> Violation:
     import difflib
 
-    closest = difflib.get_close_matches(step.agent[:200], list(names), n=1, cutoff=0.5)
-    head = f"{who(sender, step.agent, step.hop)} names an agent that doesn't exist."
+    closest = difflib.get_close_matches(node.agent[:200], list(names), n=1, cutoff=0.5)
+    head = f"{who(sender, node.agent, node.hop)} names an agent that doesn't exist."
     fix = f"Did you mean {closest[0]!r}? " if closest else ""
     fix += "If it does exist, decorate it with @guard.agent or list it in Guard(agents=[...])."
     return UnknownReceiver(
@@ -51,8 +51,8 @@ def unknown_receiver(
 
 
 def check_route(hop: Hop, policy: Policy) -> Iterator[Violation]:
-    sender, receiver = hop.sender, hop.step.agent
-    if sender.note.violation is not None:
+    sender, receiver = hop.sender, hop.node.agent
+    if sender.message.violation is not None:
         yield HandoffRefused(f"{_who(hop)} is refused: the fallback agent can't hand off.")
         return
     # A fixed step is the author's choice, not the sender's.
@@ -73,11 +73,11 @@ def check_route(hop: Hop, policy: Policy) -> Iterator[Violation]:
 
 def check_input(hop: Hop, policy: Policy) -> Iterator[Violation]:
     """Validate a returned handoff's context, and keep the instance for the receiver."""
-    model = policy.rules(hop.step.agent).input_type
+    model = policy.rules(hop.node.agent).input_type
     if model is None:
         return
     try:
-        hop.note = hop.note._replace(input=model.model_validate(hop.note.context or {}))
+        hop.message = hop.message._replace(input=model.model_validate(hop.message.context or {}))
     except ValidationError as error:
         head = f"{_who(hop)} has a `context` that is no valid {model.__name__}"
         yield HandoffRefused(
@@ -87,7 +87,7 @@ def check_input(hop: Hop, policy: Policy) -> Iterator[Violation]:
         )
 
 
-def over_limit(sender: str | None, step: Step, limit: str, value: int, loop: bool) -> Violation:
+def over_limit(sender: str | None, node: PathNode, limit: str, value: int, loop: bool) -> Violation:
     advice = (
         "Its receiver has already had this request: possible ping-pong. "
         f"Give one of the two agents the job, or raise {limit} if the run is healthy."
@@ -95,7 +95,7 @@ def over_limit(sender: str | None, step: Step, limit: str, value: int, loop: boo
         else f"Raise {limit} if the run is healthy."
     )
     return HopLimitExceeded(
-        f"{who(sender, step.agent, step.hop)} would exceed {limit}={value}. {_path(step)} {advice}",
+        f"{who(sender, node.agent, node.hop)} would exceed {limit}={value}. {_path(node)} {advice}",
         ping_pong=loop,
     )
 
@@ -103,7 +103,7 @@ def over_limit(sender: str | None, step: Step, limit: str, value: int, loop: boo
 def repeated(hop: Hop, max_repeats: int) -> Violation:
     return PingPongDetected(
         f"{_who(hop)} is a ping-pong: the sender has already said the very same thing to this "
-        f"receiver max_repeats={max_repeats} times, and no tool has run since. {_path(hop.step)} "
+        f"receiver max_repeats={max_repeats} times, and no tool has run since. {_path(hop.node)} "
         "Give one of the two agents the job, or raise max_repeats if the run is healthy.",
         ping_pong=True,
     )

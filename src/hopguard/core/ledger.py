@@ -5,22 +5,22 @@ from __future__ import annotations
 import threading
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from hopguard.core import carried, hops, offers
+from hopguard.core import carried, handoffs, hops
 from hopguard.core.constraints import Rule, copies
 from hopguard.core.errors import ConfigurationError, ToolBlocked, Violation
-from hopguard.core.paths import Repeats, Step
+from hopguard.core.paths import PathNode, Repeats
 from hopguard.core.policy import AgentRules, Policy
 from hopguard.core.records import Handoff, HandoffPackage
 from hopguard.core.turns import (
-    NO_NOTE,
-    Arrival,
+    NO_MESSAGE,
+    AgentStart,
+    AgentTurn,
     Branch,
+    CallPosition,
+    HandoffMessage,
     Hop,
     Kind,
-    Note,
-    Offer,
-    Place,
-    Turn,
+    PendingHandoff,
     Waiting,
 )
 
@@ -39,7 +39,7 @@ class Ledger:
         self.text = text
         self.earlier: tuple[str, ...] = ()
         self.recall(earlier)
-        self.block = policy.block
+        self.constraints = policy.constraints
         self.max_hops = policy.max_hops
         self.max_total_hops = policy.max_total_hops
         self.max_repeats = policy.max_repeats
@@ -49,7 +49,7 @@ class Ledger:
         self.started = False
         self.total = 0
         self.depth = 0
-        self.longest: Step | None = None
+        self.longest: PathNode | None = None
         self.violations: list[Violation] = []
         self.tripped: Violation | None = None
         # Re-entrant, since the garbage collector may close a guarded generator at any point.
@@ -63,264 +63,281 @@ class Ledger:
             self.earlier = check_words(self.text, earlier)
             self.words = [turn for turn in (*self.earlier, self.text) if turn.strip()]
 
-    def asked(self, turn: Turn | None) -> str:
+    def asked(self, turn: AgentTurn | None) -> str:
         """The words that ``turn`` works for: the user's, or those that stand for them."""
-        return self.text or (turn.note.request if turn else "")
+        return self.text or (turn.message.stand_in if turn else "")
 
     def tighten(self, rules: Iterable[Rule]) -> None:
         with self.lock:
-            self.block = self.block.plus(rules)
+            self.constraints = self.constraints.plus(rules)
 
-    def enter(
+    def record(
         self,
-        faults: Iterable[Violation],
+        violations: Iterable[Violation],
         sender: str | None,
         receiver: str | None,
-        step: Step | None,
+        node: PathNode | None,
     ) -> list[Violation]:
         """Enter faults, and return those that are news. An enforced one is the last."""
         entered = []
-        for fault in faults:
-            fault.sender, fault.receiver, fault.trace_id = sender, receiver, self.trace_id
+        for violation in violations:
+            violation.sender, violation.receiver, violation.trace_id = (
+                sender,
+                receiver,
+                self.trace_id,
+            )
             if self.policy.mode == "observe":
-                fault.mode = "observe"
+                violation.mode = "observe"
             with self.lock:
-                if fault.mode == "observe" and not isinstance(fault, ToolBlocked):
-                    if fault.rule in self.observed:
+                if violation.mode == "observe" and not isinstance(violation, ToolBlocked):
+                    if violation.rule in self.observed:
                         continue
-                    self.observed.add(fault.rule)
-                if step is not None and not fault.path:
-                    fault.hop, fault.path = step.hop, step.names()
-                self.violations.append(fault)
-                entered.append(fault)
-                if fault.mode == "enforce":
-                    if not isinstance(fault, ToolBlocked) and self.tripped is None:
-                        self.tripped = fault
+                    self.observed.add(violation.rule)
+                if node is not None and not violation.path:
+                    violation.hop, violation.path = node.hop, node.names()
+                self.violations.append(violation)
+                entered.append(violation)
+                if violation.mode == "enforce":
+                    if not isinstance(violation, ToolBlocked) and self.tripped is None:
+                        self.tripped = violation
                     break
         return entered
 
-    def extend(self, step: Step, agent: str, fixed: bool = False) -> Step:
-        bit = self._edges.setdefault((step.agent, agent), len(self._edges))
-        return Step(agent, step, 1 << bit, fixed)
+    def extend(self, node: PathNode, agent: str, fixed: bool = False) -> PathNode:
+        bit = self._edges.setdefault((node.agent, agent), len(self._edges))
+        return PathNode(agent, node, 1 << bit, fixed)
 
-    def retrace(self, path: Sequence[str], depth: int) -> Step:
+    def retrace(self, path: Sequence[str], depth: int) -> PathNode:
         """Rebuild a path that was saved as its names, and how many of its hops counted."""
         with self.lock:
             self.started = True
-            step = Step(path[0])
+            node = PathNode(path[0])
             for agent in path[1:]:
-                step = self.extend(step, agent, fixed=step.depth >= depth)
-            return step
+                node = self.extend(node, agent, fixed=node.depth >= depth)
+            return node
 
     def hand_off(
-        self, turn: Turn, handoff: Handoff, reachable: Collection[str] | None
-    ) -> tuple[Offer, list[Violation]]:
+        self, turn: AgentTurn, handoff: Handoff, reachable: Collection[str] | None
+    ) -> tuple[PendingHandoff, list[Violation]]:
         """Check a handoff as it is returned. `post` then leaves it for its receiver.
 
         ``reachable`` is the receivers that exist, where a framework knows them.
         """
         receiver = handoff.receiver or None
         if receiver is not None and type(receiver) is not str:
-            receiver = offers.as_name(receiver)
-        context = offers.copy_containers(handoff.context) if handoff.context else None
-        note = Note(f"{handoff.reason or ''}", f"{handoff.task or ''}", context)
-        said = offers.fingerprint(note[:3]) if self.max_repeats else None
-        faults: list[Violation] = []
+            receiver = handoffs.as_name(receiver)
+        context = handoffs.copy_containers(handoff.context) if handoff.context else None
+        message = HandoffMessage(f"{handoff.reason or ''}", f"{handoff.task or ''}", context)
+        said = handoffs.fingerprint(message[:3]) if self.max_repeats else None
+        violations: list[Violation] = []
         if handoff.request is not None or handoff.constraints is not None:
-            who = hops.who(turn.agent, receiver, turn.step.hop + 1)
-            faults += carried.check_request(handoff.request, self.asked(turn), who)
-            faults += carried.check_constraints(handoff.constraints, turn.block, self.block, who)
+            who = hops.who(turn.agent, receiver, turn.node.hop + 1)
+            violations += carried.check_request(handoff.request, self.asked(turn), who)
+            violations += carried.check_constraints(
+                handoff.constraints, turn.constraints, self.constraints, who
+            )
         if receiver is None:
-            for fault in faults:
-                fault.hop, fault.path = turn.step.hop + 1, turn.step.names()
-            return Offer(turn, note, said, None), self.enter(faults, turn.agent, None, None)
+            for violation in violations:
+                violation.hop, violation.path = turn.node.hop + 1, turn.node.names()
+            return PendingHandoff(turn, message, said, None), self.record(
+                violations, turn.agent, None, None
+            )
         with self.lock:
-            step = self.extend(turn.step, receiver)
-            hop = Hop(turn, step, "transfer", note, turn.repeats, False)
-            hop.faults = faults
+            node = self.extend(turn.node, receiver)
+            hop = Hop(turn, node, "transfer", message, turn.repeats, False)
+            hop.violations = violations
             entered = self._take(hop, said, reachable, True)
-        return Offer(turn, hop.note, said, hop), entered
+        return PendingHandoff(turn, hop.message, said, hop), entered
 
     def waiting_in(self, branch: Branch) -> Waiting:
         """The handoffs that an agent called on ``branch`` may take."""
         return self.waiting if branch.within is None else branch.within.waiting
 
-    def post(self, offer: Offer) -> None:
-        turn = offer.sender
+    def post(self, pending: PendingHandoff) -> None:
+        turn = pending.sender
         with self.lock:
-            key = offer.hop.step.agent if offer.hop else None
-            self.waiting_in(turn.place.branch).setdefault(key, []).append(offer)
+            key = pending.hop.node.agent if pending.hop else None
+            self.waiting_in(turn.position.branch).setdefault(key, []).append(pending)
             # A generator that yields a handoff has passed control, though it is still open.
-            if turn.place.branch.lead is turn.place:
-                turn.place.branch.move(turn)
+            if turn.position.branch.lead is turn.position:
+                turn.position.branch.move(turn)
 
     def arrive(
-        self, agent: str, place: Place, call: Arrival
-    ) -> tuple[Turn, Hop | None, list[Violation]]:
+        self, agent: str, position: CallPosition, call: AgentStart
+    ) -> tuple[AgentTurn, Hop | None, list[Violation]]:
         """Decide how an agent comes to hold control. `begin` then starts it.
 
         Returns its turn, the hop if that is made only now, and any faults.
         """
-        branch, before, own = place.branch, place.stand.turn, call.own
+        branch, before, own = position.branch, position.tip.turn, call.own
         reachable = (agent,) if call.exists else None
         with self.lock:
             waiting = self.waiting_in(branch)
-            if waiting and (offer := offers.choose(waiting, agent, place, call)):
-                return self._accept(offer, waiting, agent, place, own, reachable)
-            alone = place.is_first()
+            if waiting and (pending := handoffs.choose(waiting, agent, position, call)):
+                return self._accept(pending, waiting, agent, position, own, reachable)
+            alone = position.is_first()
             repeats = branch.repeats if alone else Repeats(branch.repeats)
             kind: Kind = "transfer"
-            if branch.within is not None and not place.explicit:
+            if branch.within is not None and not position.explicit:
                 before, kind = branch.within, "delegation"
             elif before is None:
-                return self._entry(Turn(Step(agent), place, self.block, repeats, own), call)
+                return self._entry(
+                    AgentTurn(PathNode(agent), position, self.constraints, repeats, own), call
+                )
             elif before.agent == agent:
-                return self.carry_on(before, place, repeats, own), None, []
-            elif call.fixed and (earlier := before.step.find(agent)):
-                turn = Turn(earlier, place, self.block, repeats, own)
+                return self.carry_on(before, position, repeats, own), None, []
+            elif call.fixed and (earlier := before.node.find(agent)):
+                turn = AgentTurn(earlier, position, self.constraints, repeats, own)
                 turn.sender = before.agent
                 return turn, None, []
-            step = self.extend(before.step, agent, fixed=call.fixed)
-            hop = Hop(before, step, kind, Note(task=call.task), repeats, call.fixed)
+            node = self.extend(before.node, agent, fixed=call.fixed)
+            hop = Hop(before, node, kind, HandoffMessage(task=call.task), repeats, call.fixed)
             words = None
-            if self.max_repeats and alone and (kind == "delegation" or place.explicit):
+            if self.max_repeats and alone and (kind == "delegation" or position.explicit):
                 said = call.said()
-                words = None if said is None else offers.fingerprint(said)
-            faults = self._take(hop, words, reachable, False)
+                words = None if said is None else handoffs.fingerprint(said)
+            violations = self._take(hop, words, reachable, False)
             if kind == "delegation" and hop.said is not None:
                 before.made = before.made or []
                 before.made.append(hop)
-            return self.receive(hop, place, own), hop, faults
+            return self.receive(hop, position, own), hop, violations
 
-    def carry_on(self, before: Turn, place: Place, repeats: Repeats, own: AgentRules) -> Turn:
+    def carry_on(
+        self, before: AgentTurn, position: CallPosition, repeats: Repeats, own: AgentRules
+    ) -> AgentTurn:
         """The same agent again, which is no hop: a step, a retry or the end of a pause."""
-        turn = Turn(before.step, place, self.block, repeats, own)
-        turn.sender, turn.note = before.sender, before.note
+        turn = AgentTurn(before.node, position, self.constraints, repeats, own)
+        turn.sender, turn.message = before.sender, before.message
         turn.first, turn.known = before.first, before.known
         return turn
 
-    def receive(self, hop: Hop, place: Place, own: AgentRules) -> Turn:
-        turn = Turn(hop.step, place, self.block, hop.repeats, own)
-        turn.hop, turn.sender, turn.note, turn.known = hop, hop.sender.agent, hop.note, hop.known
+    def receive(self, hop: Hop, position: CallPosition, own: AgentRules) -> AgentTurn:
+        turn = AgentTurn(hop.node, position, self.constraints, hop.repeats, own)
+        turn.hop, turn.sender, turn.message, turn.known = (
+            hop,
+            hop.sender.agent,
+            hop.message,
+            hop.known,
+        )
         return turn
 
-    def begin(self, turn: Turn) -> None:
+    def begin(self, turn: AgentTurn) -> None:
         with self.lock:
-            if turn.place.is_first():
-                turn.place.branch.lead = turn.place
-            if self.longest is None or turn.step.hop > self.longest.hop:
-                self.longest = turn.step
-            if turn.step.depth > self.depth:
-                self.depth = turn.step.depth
+            if turn.position.is_first():
+                turn.position.branch.lead = turn.position
+            if self.longest is None or turn.node.hop > self.longest.hop:
+                self.longest = turn.node
+            if turn.node.depth > self.depth:
+                self.depth = turn.node.depth
 
-    def end(self, turn: Turn, *, failed: bool) -> None:
+    def end(self, turn: AgentTurn, *, failed: bool) -> None:
         with self.lock:
             turn.ended = True
-            if turn.place.branch.lead is turn.place:
-                turn.place.branch.move(turn)
+            if turn.position.branch.lead is turn.position:
+                turn.position.branch.move(turn)
             if failed:  # trying again is no repeat
                 for hop in filter(None, [turn.hop, *(turn.made or ())]):
-                    self._unsay(hop)
+                    self._uncount_repeat(hop)
             turn.forget()
 
-    def step_aside(self, place: Place) -> Branch:
+    def open_branch(self, position: CallPosition) -> Branch:
         """Give a joined workflow or framework run a branch that starts at ``place``."""
         with self.lock:
-            branch = place.branch.fork(place.stand.turn)
-            if place.is_first():
-                place.branch.lead = place
-                branch.repeats = place.branch.repeats
+            branch = position.branch.fork(position.tip.turn)
+            if position.is_first():
+                position.branch.lead = position
+                branch.repeats = position.branch.repeats
             return branch
 
-    def step_back(self, place: Place, last: Turn | None) -> None:
+    def close_branch(self, position: CallPosition, last: AgentTurn | None) -> None:
         """Move the caller's branch on to where the workflow or run ended."""
         with self.lock:
-            if place.branch.lead is place:
-                place.branch.lead = None
+            if position.branch.lead is position:
+                position.branch.lead = None
                 if last is not None:
-                    place.branch.move(last)
+                    position.branch.move(last)
 
     def cancel(self, hop: Hop) -> None:
         """Take back a hop that the user's ``before_handoff`` vetoed."""
         with self.lock:
             self.total -= 1
-            self._unsay(hop)
+            self._uncount_repeat(hop)
 
-    def fall_back(self, sender: Turn, agent: str, error: Violation) -> Offer:
+    def fall_back(self, sender: AgentTurn, agent: str, error: Violation) -> PendingHandoff:
         """Clear the trip, and pass control to the fallback agent whatever the limits say."""
         with self.lock:
             self.tripped = None
             self.total += 1
-            note = Note(str(error), str(error), {"violation": error}, violation=error)
-            step = self.extend(sender.step, agent, fixed=True)
-            hop = Hop(sender, step, "transfer", note, Repeats(), True)
-            return Offer(sender, note, None, hop)
+            message = HandoffMessage(str(error), str(error), {"violation": error}, violation=error)
+            node = self.extend(sender.node, agent, fixed=True)
+            hop = Hop(sender, node, "transfer", message, Repeats(), True)
+            return PendingHandoff(sender, message, None, hop)
 
-    def package(self, turn: Turn) -> HandoffPackage:
-        note = turn.note
+    def package(self, turn: AgentTurn) -> HandoffPackage:
+        message = turn.message
         return HandoffPackage(
             sender=turn.sender,
             receiver=turn.agent,
-            reason=note.reason,
-            task=note.task,
-            context={} if note.context is None else offers.copy_containers(note.context),
+            reason=message.reason,
+            task=message.task,
+            context={} if message.context is None else handoffs.copy_containers(message.context),
             request=self.asked(turn),
             earlier=self.earlier,
-            constraints=copies(turn.block.carried),
-            digest=turn.block.digest,
-            hop=turn.step.hop,
-            path=turn.step.names(),
-            input=note.input,
-            violation=note.violation,
+            constraints=copies(turn.constraints.carried),
+            digest=turn.constraints.digest,
+            hop=turn.node.hop,
+            path=turn.node.names(),
+            input=message.input,
+            violation=message.violation,
         )
 
-    def _unsay(self, hop: Hop) -> None:
+    def _uncount_repeat(self, hop: Hop) -> None:
         if hop.said is not None:
             hop.repeats.add(hop.said, -1)
             hop.said = None
 
     def _accept(
         self,
-        offer: Offer,
+        pending: PendingHandoff,
         waiting: Waiting,
         agent: str,
-        place: Place,
+        position: CallPosition,
         own: AgentRules,
         reachable: Collection[str] | None,
-    ) -> tuple[Turn, Hop | None, list[Violation]]:
-        key = agent if offer.hop else None
-        waiting[key].remove(offer)
+    ) -> tuple[AgentTurn, Hop | None, list[Violation]]:
+        key = agent if pending.hop else None
+        waiting[key].remove(pending)
         if not waiting[key]:
             del waiting[key]
-        hop, new, faults = offer.hop, None, []
+        hop, new, violations = pending.hop, None, []
         if hop is None:
-            sender = offer.sender
-            step = self.extend(sender.step, agent)
-            hop = new = Hop(sender, step, "transfer", offer.note, sender.repeats, False)
-            faults = self._take(hop, offer.said, reachable, True)
-        elif offer.faults:
-            faults = self.enter(offer.faults, hop.sender.agent, agent, hop.step)
-        turn = self.receive(hop, place, own)
-        if offer.unclear:
-            turn.note = NO_NOTE
-        return turn, new, faults
+            sender = pending.sender
+            node = self.extend(sender.node, agent)
+            hop = new = Hop(sender, node, "transfer", pending.message, sender.repeats, False)
+            violations = self._take(hop, pending.said, reachable, True)
+        elif pending.violations:
+            violations = self.record(pending.violations, hop.sender.agent, agent, hop.node)
+        turn = self.receive(hop, position, own)
+        if pending.unclear:
+            turn.message = NO_MESSAGE
+        return turn, new, violations
 
-    def _entry(self, turn: Turn, call: Arrival) -> tuple[Turn, None, list[Violation]]:
-        faults = []
-        turn.note = Note(task=call.task)
+    def _entry(self, turn: AgentTurn, call: AgentStart) -> tuple[AgentTurn, None, list[Violation]]:
+        violations = []
+        turn.message = HandoffMessage(task=call.task)
         turn.known = call.exists or self.policy.knows(turn.agent)
         if not turn.known:
-            faults.append(hops.unknown_receiver(None, turn.step, "", self.policy.names()))
+            violations.append(hops.unknown_receiver(None, turn.node, "", self.policy.names()))
         if self.started and self.total >= self.max_total_hops:
             limit = self.max_total_hops
-            faults.append(hops.over_limit(None, turn.step, "max_total_hops", limit, False))
-        if faults:
-            faults = self.enter(faults, None, turn.agent, turn.step)
-        if not faults or self.policy.mode == "observe":
+            violations.append(hops.over_limit(None, turn.node, "max_total_hops", limit, False))
+        if violations:
+            violations = self.record(violations, None, turn.agent, turn.node)
+        if not violations or self.policy.mode == "observe":
             turn.first = not self.started
             self.total += self.started
             self.started = True
-        return turn, None, faults
+        return turn, None, violations
 
     def _take(
         self,
@@ -330,32 +347,34 @@ class Ledger:
         returned: bool,
     ) -> list[Violation]:
         """Check a hop and, unless it is refused, count it. A ``returned`` one has an input."""
-        policy, sender, step, faults = self.policy, hop.sender, hop.step, hop.faults
-        hop.ping_pong = step.edges == sender.step.edges
-        hop.known = policy.knows(step.agent) if reachable is None else step.agent in reachable
+        policy, sender, node, violations = self.policy, hop.sender, hop.node, hop.violations
+        hop.ping_pong = node.edges == sender.node.edges
+        hop.known = policy.knows(node.agent) if reachable is None else node.agent in reachable
         if not hop.known:
             names = policy.names() if reachable is None else reachable
-            faults.insert(0, hops.unknown_receiver(sender.agent, step, hop.note.reason, names))
-        elif policy.routed or sender.own.hands_to is not None or sender.note.violation:
-            faults += hops.check_route(hop, policy)
+            violations.insert(
+                0, hops.unknown_receiver(sender.agent, node, hop.message.reason, names)
+            )
+        elif policy.routed or sender.own.hands_to is not None or sender.message.violation:
+            violations += hops.check_route(hop, policy)
             if returned:
-                faults += hops.check_input(hop, policy)
-        too_far = not hop.fixed and step.depth > self.max_hops
+                violations += hops.check_input(hop, policy)
+        too_far = not hop.fixed and node.depth > self.max_hops
         if too_far or self.total >= self.max_total_hops:
             limit = (
                 ("max_hops", self.max_hops) if too_far else ("max_total_hops", self.max_total_hops)
             )
-            hop.ping_pong = hop.ping_pong or sender.step.find(step.agent) is not None
-            faults.append(hops.over_limit(sender.agent, step, *limit, hop.ping_pong))
-        key = None if said is None else (sender.agent, step.agent, said)
+            hop.ping_pong = hop.ping_pong or sender.node.find(node.agent) is not None
+            violations.append(hops.over_limit(sender.agent, node, *limit, hop.ping_pong))
+        key = None if said is None else (sender.agent, node.agent, said)
         if key is not None and self.max_repeats and hop.repeats.count(key) >= self.max_repeats:
             hop.ping_pong = True
-            faults.append(hops.repeated(hop, self.max_repeats))
-        entered = self.enter(faults, sender.agent, step.agent, step) if faults else []
-        if not faults or policy.mode == "observe":
+            violations.append(hops.repeated(hop, self.max_repeats))
+        entered = self.record(violations, sender.agent, node.agent, node) if violations else []
+        if not violations or policy.mode == "observe":
             self.total += 1
-            if step.depth > self.depth:
-                self.depth = step.depth
+            if node.depth > self.depth:
+                self.depth = node.depth
             if key is not None:
                 hop.said = key
                 hop.repeats.add(key, 1)

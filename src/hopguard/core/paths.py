@@ -7,13 +7,13 @@ from collections.abc import Hashable
 SHOWN = 20  # names of a path in a message or a span
 
 
-class Step:
+class PathNode:
     """One place in a path."""
 
     __slots__ = ("_shown", "_tail", "agent", "depth", "edges", "hop", "previous")
 
     def __init__(
-        self, agent: str, previous: Step | None = None, edge: int = 0, fixed: bool = False
+        self, agent: str, previous: PathNode | None = None, edge: int = 0, fixed: bool = False
     ) -> None:
         self.agent = agent
         self.previous = previous
@@ -27,17 +27,17 @@ class Step:
 
     def names(self, last: int | None = None) -> tuple[str, ...]:
         found: list[str] = []
-        step: Step | None = self
-        while step is not None and len(found) != last:
-            found.append(step.agent)
-            step = step.previous
+        node: PathNode | None = self
+        while node is not None and len(found) != last:
+            found.append(node.agent)
+            node = node.previous
         return tuple(reversed(found))
 
-    def find(self, agent: str) -> Step | None:
-        step: Step | None = self
-        while step is not None and step.agent != agent:
-            step = step.previous
-        return step
+    def find(self, agent: str) -> PathNode | None:
+        node: PathNode | None = self
+        while node is not None and node.agent != agent:
+            node = node.previous
+        return node
 
     def show(self) -> str:
         if not self._shown:

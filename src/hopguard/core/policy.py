@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 from pydantic import BaseModel
 
-from hopguard.core.constraints import Block, compile_rules, matches
+from hopguard.core.constraints import ConstraintSet, compile_rules, matches
 from hopguard.core.errors import ConfigurationError, Mode
 from hopguard.core.records import ConstraintLike, HandoffPackage
 
@@ -126,7 +126,7 @@ class Policy:
         self.max_hops = max_hops
         self.max_total_hops = max(100, max_hops) if max_total_hops is None else max_total_hops
         self.max_repeats = max_repeats
-        self.block = Block(compile_rules(constraints))
+        self.constraints = ConstraintSet(compile_rules(constraints))
         self.patterns = names("agents", agents)
         self.mode = mode
         self.verbatim = verbatim

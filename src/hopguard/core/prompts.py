@@ -8,7 +8,7 @@ from typing import Any, Literal
 from hopguard.core import messages, verbatim
 from hopguard.core.errors import RequestAltered, Violation, quote
 from hopguard.core.ledger import Ledger
-from hopguard.core.turns import Turn
+from hopguard.core.turns import AgentTurn
 
 _LISTS = (list, tuple)
 Status = Literal["present", "restored", "missing", "unchecked"]
@@ -19,7 +19,7 @@ Reading = tuple[Any, Status, Sequence[Violation]]
 
 
 def review(
-    ledger: Ledger, turn: Turn, prompt: Any, instructions: str, received: int | None
+    ledger: Ledger, turn: AgentTurn, prompt: Any, instructions: str, received: int | None
 ) -> Reading:
     """Check a string or a message list, and return what the agent is to get in its place.
 
@@ -37,7 +37,7 @@ def review(
     if (turn.first and seen is prompt) or mode == "off":
         return seen, "unchecked", ()
 
-    words, rules, text = ledger.words, ledger.block.rendered, ledger.text
+    words, rules, text = ledger.words, ledger.constraints.rendered, ledger.text
     if not text and (text := ledger.asked(turn)).strip():
         words = [*words, text]
     if is_list:
@@ -62,11 +62,11 @@ def review(
     return seen, "present" if whole else "restored", ()
 
 
-def _lacking(ledger: Ledger, turn: Turn) -> list[Violation]:
+def _lacking(ledger: Ledger, turn: AgentTurn) -> list[Violation]:
     source = f" from {quote(turn.sender)}" if turn.sender else ""
-    fault = RequestAltered(
-        f"The prompt that {quote(turn.agent)} got{source} (hop {turn.step.hop}) lacks the user's "
+    violation = RequestAltered(
+        f"The prompt that {quote(turn.agent)} got{source} (hop {turn.node.hop}) lacks the user's "
         'exact words, and verbatim="require". Put hopguard.current().request in it (in a user '
         'message, if it is a list), or let the guard do so with verbatim="restore".'
     )
-    return ledger.enter([fault], turn.sender, turn.agent, turn.step)
+    return ledger.record([violation], turn.sender, turn.agent, turn.node)

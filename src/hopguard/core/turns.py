@@ -6,18 +6,18 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from hopguard.core.paths import Repeats, Step
+from hopguard.core.paths import PathNode, Repeats
 from hopguard.core.policy import NO_RULES, AgentRules
 
 if TYPE_CHECKING:
-    from hopguard.core.constraints import Block
+    from hopguard.core.constraints import ConstraintSet
     from hopguard.core.errors import Violation
 
 Kind = Literal["transfer", "delegation"]
 _order = itertools.count()
 
 
-class Note(NamedTuple):
+class HandoffMessage(NamedTuple):
     """What a sender says to its receiver."""
 
     reason: str = ""
@@ -25,23 +25,23 @@ class Note(NamedTuple):
     context: Any = None
     input: Any = None
     violation: Violation | None = None
-    request: str = ""  # stands for the user's words, in a request that has none
+    stand_in: str = ""  # stands for the user's words, in a request that has none
 
 
-NO_NOTE = Note()
+NO_MESSAGE = HandoffMessage()
 
 
-class Stand:
+class BranchTip:
     """Where a branch stood: after ``turn``. ``next`` is where it moved from there."""
 
     __slots__ = ("next", "turn")
 
-    def __init__(self, turn: Turn | None) -> None:
+    def __init__(self, turn: AgentTurn | None) -> None:
         self.turn = turn
-        self.next: Stand | None = None
+        self.next: BranchTip | None = None
 
 
-_NOWHERE = Stand(None)
+_NOWHERE = BranchTip(None)
 
 
 class Work(Protocol):
@@ -51,54 +51,54 @@ class Work(Protocol):
 class Branch:
     """One line of calls: the user's loop, a task, a pool submission or an agent's body."""
 
-    __slots__ = ("lead", "parent", "repeats", "stand", "within", "work")
+    __slots__ = ("lead", "parent", "repeats", "tip", "within", "work")
 
     def __init__(
         self,
         repeats: Repeats,
-        within: Turn | None = None,
-        after: Turn | None = None,
+        within: AgentTurn | None = None,
+        after: AgentTurn | None = None,
         parent: Branch | None = None,
     ) -> None:
         self.repeats = repeats
         self.within = within  # the agent whose calls these are; None in the user's own loop
         self.parent = parent
-        self.stand = Stand(after)
-        self.lead: Place | None = None  # the first of the calls now running
+        self.tip = BranchTip(after)
+        self.lead: CallPosition | None = None  # the first of the calls now running
         self.work: Work | None = None  # the task or submission that it is, where that is known
 
-    def fork(self, after: Turn | None) -> Branch:
+    def fork(self, after: AgentTurn | None) -> Branch:
         return Branch(Repeats(self.repeats), self.within, after, self)
 
-    def move(self, turn: Turn) -> None:
-        self.stand.next = self.stand = Stand(turn)
+    def move(self, turn: AgentTurn) -> None:
+        self.tip.next = self.tip = BranchTip(turn)
         self.repeats = turn.repeats
         self.lead = None
 
 
-class Place:
+class CallPosition:
     """Where a call was made. It is taken at the call, which for a coroutine is before it runs."""
 
-    __slots__ = ("branch", "explicit", "order", "stand")
+    __slots__ = ("branch", "explicit", "order", "tip")
 
-    def __init__(self, branch: Branch, stand: Stand | None = None) -> None:
+    def __init__(self, branch: Branch, tip: BranchTip | None = None) -> None:
         self.branch = branch
-        self.stand = stand or branch.stand
-        self.explicit = stand is not None  # the caller knows just which turn this one follows
+        self.tip = tip or branch.tip
+        self.explicit = tip is not None  # the caller knows just which turn this one follows
         self.order = next(_order)
 
     def is_first(self) -> bool:
         """Whether no overlapping call on its branch was made before it."""
         lead = self.branch.lead
-        return self.stand is self.branch.stand and (lead is None or self.order <= lead.order)
+        return self.tip is self.branch.tip and (lead is None or self.order <= lead.order)
 
 
-class Arrival:
+class AgentStart:
     """What a caller knows of an agent's start. The texts are worked out only if they are needed."""
 
     own = NO_RULES
     task = ""
-    request = ""  # stands for the user's words, in a request that has none
+    stand_in = ""  # stands for the user's words, in a request that has none
     exists = False  # a framework vouches for the name
     fixed = False  # the app's author laid this step down
 
@@ -114,88 +114,103 @@ class Hop:
     """Control passing from ``sender`` to an agent. Until that agent starts, it waits."""
 
     __slots__ = (
-        "faults",
         "fixed",
         "kind",
         "known",
-        "note",
+        "message",
+        "node",
         "ping_pong",
         "repeats",
         "said",
         "sender",
-        "step",
+        "violations",
     )
 
     def __init__(
-        self, sender: Turn, step: Step, kind: Kind, note: Note, repeats: Repeats, fixed: bool
+        self,
+        sender: AgentTurn,
+        node: PathNode,
+        kind: Kind,
+        message: HandoffMessage,
+        repeats: Repeats,
+        fixed: bool,
     ) -> None:
         self.sender = sender
-        self.step = step
+        self.node = node
         self.kind = kind
-        self.note = note
+        self.message = message
         self.repeats = repeats
         self.fixed = fixed
         self.known = True
         self.ping_pong = False
         self.said: Hashable | None = None  # what it added to `repeats`
-        self.faults: list[Violation] = []
+        self.violations: list[Violation] = []
 
 
-class Offer:
+class PendingHandoff:
     """A returned handoff that waits for its receiver.
 
     It has no ``hop`` if it names nobody: the hop then counts when the next agent starts.
     """
 
-    __slots__ = ("content", "faults", "hop", "note", "said", "sender", "unclear")
+    __slots__ = ("content", "hop", "message", "said", "sender", "unclear", "violations")
 
-    def __init__(self, sender: Turn, note: Note, said: Hashable | None, hop: Hop | None) -> None:
+    def __init__(
+        self, sender: AgentTurn, message: HandoffMessage, said: Hashable | None, hop: Hop | None
+    ) -> None:
         self.sender = sender
-        self.note = note
+        self.message = message
         self.said = said
         self.hop = hop
         self.content: bytes | None = None  # a hash of its note, once that has been needed
         self.unclear = False  # it was once taken for another, so its note may be that one's
-        self.faults: Sequence[Violation] = ()  # of one from another process, by this side's rules
+        self.violations: Sequence[
+            Violation
+        ] = ()  # of one from another process, by this side's rules
 
 
-Waiting = dict[str | None, list[Offer]]
+Waiting = dict[str | None, list[PendingHandoff]]
 
 
-class Turn:
+class AgentTurn:
     """One run of one agent."""
 
     __slots__ = (
         "_body",
         "_onward",
         "agent",
-        "block",
+        "constraints",
         "ended",
         "first",
         "hop",
         "known",
         "made",
-        "note",
+        "message",
+        "node",
         "own",
-        "place",
+        "position",
         "repeats",
         "sender",
-        "step",
         "tag",
         "waiting",
     )
 
     def __init__(
-        self, step: Step, place: Place, block: Block, repeats: Repeats, own: AgentRules
+        self,
+        node: PathNode,
+        position: CallPosition,
+        constraints: ConstraintSet,
+        repeats: Repeats,
+        own: AgentRules,
     ) -> None:
-        self.agent = step.agent
-        self.step = step
-        self.place = place
-        self.block = block  # the constraints that it was given
+        self.agent = node.agent
+        self.node = node
+        self.position = position
+        self.constraints = constraints  # the constraints that it was given
         self.repeats = repeats
         self.own = own  # its decorator's options, which apply beside those declared for its name
         self.sender: str | None = None
-        self.note = NO_NOTE
+        self.message = NO_MESSAGE
         self.hop: Hop | None = None
         self.first = False  # the request's first agent has the user's words from the user
         self.known = True
@@ -204,7 +219,7 @@ class Turn:
         self.made: list[Hop] | None = None  # its delegations that count as repeats
         self.tag: Any = None  # for the layer above: the turn's package and trace context
         self._body: Branch | None = None
-        self._onward: tuple[Branch, Stand] | None = None
+        self._onward: tuple[Branch, BranchTip] | None = None
 
     @property
     def body(self) -> Branch:
@@ -213,21 +228,21 @@ class Turn:
             self._body = Branch(self.repeats, self)
         return self._body
 
-    def onward(self) -> Place:
+    def onward(self) -> CallPosition:
         """A place straight after this turn, for a caller that knows what follows what."""
         if self._onward is None:
-            branch = Branch(self.repeats, self.place.branch.within, self)
-            self._onward = branch, branch.stand
-        return Place(*self._onward)
+            branch = Branch(self.repeats, self.position.branch.within, self)
+            self._onward = branch, branch.tip
+        return CallPosition(*self._onward)
 
     def forget(self) -> None:
         """Let go of what an ended turn no longer needs, or it would keep its whole chain alive."""
         self.hop = self.made = self._body = None
-        self.place.stand = _NOWHERE
+        self.position.tip = _NOWHERE
 
     def running(self) -> bool:
         """Whether this agent, or one that called it, has yet to end."""
-        turn: Turn | None = self
+        turn: AgentTurn | None = self
         while turn is not None and turn.ended:
-            turn = turn.place.branch.within
+            turn = turn.position.branch.within
         return turn is not None

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hopguard.telemetry._exporter import ChainExporter
+    from hopguard.telemetry._chains.exporter import ChainExporter
     from hopguard.telemetry._processor import AgentSpanProcessor
     from hopguard.telemetry._services import ServicePerAgentExporter
     from hopguard.telemetry._setup import setup
@@ -16,7 +16,7 @@ __all__ = ["AgentSpanProcessor", "ChainExporter", "ServicePerAgentExporter", "se
 # These import the SDK, which an app that only guards need not load.
 _HOMES = {
     "AgentSpanProcessor": "_processor",
-    "ChainExporter": "_exporter",
+    "ChainExporter": "_chains.exporter",
     "ServicePerAgentExporter": "_services",
     "setup": "_setup",
 }

@@ -12,8 +12,8 @@ from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider, set_sp
 
 from hopguard.core.errors import ToolBlocked, UnknownReceiver, Violation
 from hopguard.core.ledger import Ledger
-from hopguard.core.paths import SHOWN, Step
-from hopguard.core.turns import Hop, Turn
+from hopguard.core.paths import SHOWN, PathNode
+from hopguard.core.turns import AgentTurn, Hop
 from hopguard.telemetry import _names as names
 from hopguard.telemetry._failures import captures_content, log_failure, logger
 from hopguard.telemetry._metrics import Metrics, metrics_for
@@ -23,7 +23,7 @@ AGENT_KEY = create_key("hopguard.agent")
 _LONGEST_NAME = 80  # of a receiver that a model made up
 
 
-class Record:
+class SpanHandle:
     """An open span. One that a framework lent is written on, but is the framework's to end."""
 
     span: Span
@@ -74,7 +74,7 @@ class Providers:
         return last[1]
 
 
-class Recorder:
+class RequestRecorder:
     def __init__(
         self,
         providers: Providers,
@@ -90,7 +90,7 @@ class Recorder:
         self._unknown: set[str] = set()
         self._ping_pong = False
         self._provider = override or providers.tracers
-        self.workflow: Record | None = None
+        self.workflow: SpanHandle | None = None
         self.tracer: Tracer | None = None
         self._metrics: Metrics | None = None
         try:
@@ -116,28 +116,30 @@ class Recorder:
 
     def close(self, error: BaseException | None) -> None:
         ledger = self._ledger
-        if record := self.workflow:
+        if handle := self.workflow:
             worst = ledger.tripped or min(
                 ledger.violations, key=lambda v: isinstance(v, ToolBlocked), default=None
             )
             if worst is not None:
-                record.set(names.VIOLATION, worst.rule)
+                handle.set(names.VIOLATION, worst.rule)
             if ledger.tripped is not None and ledger.tripped.path:
-                record.set(names.PATH, self._show(ledger.tripped.path))
+                handle.set(names.PATH, self._show(ledger.tripped.path))
             elif ledger.longest is not None:
-                record.set(names.PATH, self._path(ledger.longest))
+                handle.set(names.PATH, self._path(ledger.longest))
             if self._ping_pong:
-                record.set(names.PING_PONG, True)
-            record.set(names.TOTAL_HOPS, ledger.total)
-            record.set(names.DEPTH, ledger.depth)
-            record.end(ledger.tripped or error)
+                handle.set(names.PING_PONG, True)
+            handle.set(names.TOTAL_HOPS, ledger.total)
+            handle.set(names.DEPTH, ledger.depth)
+            handle.end(ledger.tripped or error)
         if self._metrics:
             used = max(
                 ledger.depth / (ledger.max_hops or 1), ledger.total / (ledger.max_total_hops or 1)
             )
             self._measure(self._metrics.request, ledger.total, used)
 
-    def agent(self, turn: Turn, parent: Context | None, lent: Span | None) -> Record | None:
+    def agent(
+        self, turn: AgentTurn, parent: Context | None, lent: Span | None
+    ) -> SpanHandle | None:
         if not turn.known:
             self._unknown.add(turn.agent)
         if self.tracer is None:
@@ -147,16 +149,16 @@ class Recorder:
             **self._common,
             names.OPERATION: names.INVOKE_AGENT,
             names.AGENT_NAME: label,
-            names.HOP: turn.step.hop,
-            names.PATH: self._path(turn.step),
-            names.DIGEST: turn.block.digest,
+            names.HOP: turn.node.hop,
+            names.PATH: self._path(turn.node),
+            names.DIGEST: turn.constraints.digest,
         }
-        record = self._start(f"{names.INVOKE_AGENT} {label}", attributes, parent, lent)
-        if record:
-            record.context = set_value(AGENT_KEY, label, record.context)
-        return record
+        handle = self._start(f"{names.INVOKE_AGENT} {label}", attributes, parent, lent)
+        if handle:
+            handle.context = set_value(AGENT_KEY, label, handle.context)
+        return handle
 
-    def stray(self, agent: str, parent: Context | None) -> Record | None:
+    def stray(self, agent: str, parent: Context | None) -> SpanHandle | None:
         """Record an agent that was called outside any request."""
         if not self._ledger.policy.knows(agent):
             self._unknown.add(agent)
@@ -164,8 +166,8 @@ class Recorder:
         attributes = {**self._common, names.OPERATION: names.INVOKE_AGENT, names.AGENT_NAME: label}
         return self._start(f"{names.INVOKE_AGENT} {label}", attributes, parent)
 
-    def handoff(self, hop: Hop) -> Record | None:
-        sender, receiver = hop.sender.agent, hop.step.agent
+    def handoff(self, hop: Hop) -> SpanHandle | None:
+        sender, receiver = hop.sender.agent, hop.node.agent
         if not hop.known:
             self._unknown.add(receiver)
         if self.tracer is None:
@@ -178,58 +180,58 @@ class Recorder:
             names.SENDER: sender,
             names.RECEIVER: receiver if hop.known else receiver[:_LONGEST_NAME],
             names.KIND: hop.kind,
-            names.HOP: hop.step.hop,
-            names.PATH: self._path(hop.step),
+            names.HOP: hop.node.hop,
+            names.PATH: self._path(hop.node),
         }
         if hop.ping_pong:
             attributes[names.PING_PONG] = self._ping_pong = True
         if hop.fixed:
             attributes[names.FIXED] = True
         if self.captures:
-            attributes.update({names.REASON: hop.note.reason, names.TASK: hop.note.task})
+            attributes.update({names.REASON: hop.message.reason, names.TASK: hop.message.task})
         return self._start(
             f"{names.HANDOFF} {sender} -> {self._label(receiver)}", attributes, parent, leaf=True
         )
 
     def hop_made(self, hop: Hop) -> None:
         if self._metrics:
-            edge = self._label(hop.sender.agent), self._label(hop.step.agent)
+            edge = self._label(hop.sender.agent), self._label(hop.node.agent)
             self._measure(self._metrics.handoff, *edge)
 
     def tool(
-        self, tool: str, turn: Turn | None, parent: Context | None, lent: Span | None = None
-    ) -> Record | None:
+        self, tool: str, turn: AgentTurn | None, parent: Context | None, lent: Span | None = None
+    ) -> SpanHandle | None:
         if self.tracer is None:
             return None
         attributes = {
             **self._common,
             names.OPERATION: names.EXECUTE_TOOL,
             names.TOOL_NAME: tool,
-            names.HOP: turn.step.hop if turn else 0,
+            names.HOP: turn.node.hop if turn else 0,
         }
         if turn is not None:
             attributes[names.AGENT_NAME] = turn.agent if turn.known else names.UNKNOWN
         return self._start(f"{names.EXECUTE_TOOL} {tool}", attributes, parent, lent)
 
-    def violation(self, fault: Violation, record: Record | None) -> None:
-        if record is not None:
-            record.set(names.VIOLATION, fault.rule)
-            record.set(names.MODE, fault.mode)
-            if fault.path:
-                record.set(names.PATH, self._show(fault.path))
-            if fault.constraint_ids:
-                record.set(names.CONSTRAINT, ",".join(fault.constraint_ids))
+    def violation(self, violation: Violation, handle: SpanHandle | None) -> None:
+        if handle is not None:
+            handle.set(names.VIOLATION, violation.rule)
+            handle.set(names.MODE, violation.mode)
+            if violation.path:
+                handle.set(names.PATH, self._show(violation.path))
+            if violation.constraint_ids:
+                handle.set(names.CONSTRAINT, ",".join(violation.constraint_ids))
         if self._metrics:
-            unknown = isinstance(fault, UnknownReceiver)
+            unknown = isinstance(violation, UnknownReceiver)
             edge = (
-                self._label(fault.sender),
-                names.UNKNOWN if unknown else self._label(fault.receiver),
+                self._label(violation.sender),
+                names.UNKNOWN if unknown else self._label(violation.receiver),
             )
-            self._measure(self._metrics.violation, *edge, fault.rule, fault.mode)
-        traced = f", trace {fault.trace_id}" if fault.trace_id else ""
+            self._measure(self._metrics.violation, *edge, violation.rule, violation.mode)
+        traced = f", trace {violation.trace_id}" if violation.trace_id else ""
         logger.warning(
             "%s in guard %r (%s%s): %s",
-            *(fault.rule, self._guard, fault.mode, traced, fault.summary),
+            *(violation.rule, self._guard, violation.mode, traced, violation.summary),
         )
 
     def _borrows(self) -> bool:
@@ -241,8 +243,8 @@ class Recorder:
             return names.NOBODY
         return names.UNKNOWN if agent in self._unknown else agent
 
-    def _path(self, step: Step) -> str:
-        return self._show(step.names(SHOWN)) if self._unknown else step.show()
+    def _path(self, node: PathNode) -> str:
+        return self._show(node.names(SHOWN)) if self._unknown else node.show()
 
     def _show(self, path: tuple[str, ...]) -> str:
         if self._unknown:
@@ -262,22 +264,22 @@ class Recorder:
         parent: Context | None,
         lent: Span | None = None,
         leaf: bool = False,
-    ) -> Record | None:
+    ) -> SpanHandle | None:
         if self.tracer is None:
             return None
-        record = Record()
+        handle = SpanHandle()
         try:
             if lent is not None and self._borrows() and lent.is_recording():
                 lent.update_name(name)
                 lent.set_attributes(attributes)
-                record.span, record.lent = lent, True
+                handle.span, handle.lent = lent, True
             else:
-                record.span = self.tracer.start_span(name, parent, attributes=attributes)
+                handle.span = self.tracer.start_span(name, parent, attributes=attributes)
             if not leaf:
-                record.context = set_span_in_context(record.span, parent)
-            if self._ledger.trace_id is None and (ids := record.span.get_span_context()).is_valid:
+                handle.context = set_span_in_context(handle.span, parent)
+            if self._ledger.trace_id is None and (ids := handle.span.get_span_context()).is_valid:
                 self._ledger.trace_id = trace.format_trace_id(ids.trace_id)
         except Exception as error:
             log_failure("Starting a span", error)
             return None
-        return record
+        return handle

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from hopguard._acting import Acting, start
-from hopguard._session import Session
+from hopguard._runtime.agent import ActiveAgent, start_agent
+from hopguard._runtime.request import OpenRequest
 from hopguard.core.records import Handoff
-from hopguard.core.turns import Arrival
+from hopguard.core.turns import AgentStart
 from hopguard.testing._fault import Fault
 
 REASON = "bounced back by hopguard.testing"
@@ -23,52 +23,52 @@ class BounceBack(Fault):
     def __init__(self, by: str) -> None:
         super().__init__("bounce_back", f"no agent {by!r} was handed a request")
         self._by = by
-        self._called: set[Session] = set()  # where guard.run is about to start the agent
-        self._followed: set[Acting] = set()
-        self._played: set[Session] = set()
+        self._called: set[OpenRequest] = set()  # where guard.run is about to start the agent
+        self._followed: set[ActiveAgent] = set()
+        self._played: set[OpenRequest] = set()
 
-    def looping(self, session: Session, agent: str) -> None:
+    def looping(self, request: OpenRequest, agent: str) -> None:
         if agent == self._by:
-            self._called.add(session)
+            self._called.add(request)
 
-    def prompt(self, receiver: Acting, prompt: Any) -> Any:
-        session, turn = receiver.session, receiver.turn
+    def prompt(self, receiver: ActiveAgent, prompt: Any) -> Any:
+        request, turn = receiver.request, receiver.turn
         if turn.agent != self._by:
             return prompt
-        followed = session in self._called
-        self._called.discard(session)
-        if turn.sender is None or turn.note.violation is not None:  # an entry, or the fallback
+        followed = request in self._called
+        self._called.discard(request)
+        if turn.sender is None or turn.message.violation is not None:  # an entry, or the fallback
             return prompt
         self.injected = True
         if followed:
             self._followed.add(receiver)
-        elif session not in self._played:
-            self._played.add(session)
+        elif request not in self._played:
+            self._played.add(request)
             _play(receiver, turn.sender)
         return prompt
 
-    def handoff(self, sender: Acting, handoff: Handoff | None) -> Handoff | None:
+    def handoff(self, sender: ActiveAgent, handoff: Handoff | None) -> Handoff | None:
         if sender not in self._followed:
             return handoff
-        return Handoff(sender.turn.sender, REASON, sender.turn.note.task)
+        return Handoff(sender.turn.sender, REASON, sender.turn.message.task)
 
 
-def _play(first: Acting, other: str) -> None:
-    session, ledger = first.session, first.session.ledger
+def _play(first: ActiveAgent, other: str) -> None:
+    request, ledger = first.request, first.request.ledger
     pair = first.turn.agent, other
-    parent = session.recorder.workflow.context if session.recorder.workflow else None
+    parent = request.recorder.workflow.context if request.recorder.workflow else None
     known = len(ledger.violations)
-    acting, arrival = first, Arrival()
-    arrival.exists = True
+    active, start = first, AgentStart()
+    start.exists = True
     try:
         # An observed rule is recorded only once, so the total is the bound that always comes.
         while len(ledger.violations) == known and ledger.total <= ledger.max_total_hops:
-            receiver = pair[acting.turn.agent == pair[0]]
-            acting.hand_off(Handoff(receiver, REASON), pair)
-            if acting is not first:
-                acting.end()
-            acting = start(session, receiver, acting.turn.onward(), arrival, parent)
+            receiver = pair[active.turn.agent == pair[0]]
+            active.hand_off(Handoff(receiver, REASON), pair)
+            if active is not first:
+                active.end()
+            active = start_agent(request, receiver, active.turn.onward(), start, parent)
     finally:
-        first.offer = None
-        if acting is not first:
-            acting.end(ledger.tripped)
+        first.pending = None
+        if active is not first:
+            active.end(ledger.tripped)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
-from hopguard._probes import PROBES, Probe
-from hopguard._session import Session
+from hopguard._runtime.probes import PROBES, Probe
+from hopguard._runtime.request import OpenRequest
 from hopguard.core.errors import ToolBlocked, Violation
 from hopguard.core.turns import Hop
-from hopguard.telemetry._capture import Capture
-from hopguard.telemetry._chain import Chain, Kind, Step
-from hopguard.telemetry._drawing import draw_text, printable
+from hopguard.telemetry._chains.capture import Capture
+from hopguard.telemetry._chains.chain import Chain, Kind, Step
+from hopguard.telemetry._chains.drawing import draw_text, printable
 
 __tracebackhide__ = True
 
@@ -19,29 +19,29 @@ __tracebackhide__ = True
 class CapturedChain:
     """One request. Each assertion draws it on failing."""
 
-    def __init__(self, session: Session, capture: Capture) -> None:
-        self._session = session
+    def __init__(self, request: OpenRequest, capture: Capture) -> None:
+        self._request = request
         self._capture = capture
         self.handoffs: list[tuple[str, str]] = []
         """The sender and receiver of each hop that was made, on any branch."""
 
     @property
     def guard(self) -> str:
-        return self._session.engine.policy.name
+        return self._request.config.policy.name
 
     @property
     def text(self) -> str:
-        return self._session.ledger.text
+        return self._request.ledger.text
 
     @property
     def path(self) -> tuple[str, ...]:
         """The longest line of agents that held control. A refused receiver is not in it."""
-        longest = self._session.ledger.longest
+        longest = self._request.ledger.longest
         return longest.names() if longest else ()
 
     @property
     def violations(self) -> list[Violation]:
-        return list(self._session.ledger.violations)
+        return list(self._request.ledger.violations)
 
     @property
     def tools(self) -> list[str]:
@@ -117,9 +117,9 @@ class CapturedChain:
         return [v for v in self.violations if isinstance(v, ToolBlocked) and v.mode == "enforce"]
 
     def _chains(self, chains: list[Chain]) -> list[Chain]:
-        workflow, trace_id = self._session.recorder.workflow, self._session.ledger.trace_id
+        workflow, trace_id = self._request.recorder.workflow, self._request.ledger.trace_id
         # Until the request ends, its steps have no workflow span above them.
-        ended = workflow is not None and self._session.ended
+        ended = workflow is not None and self._request.ended
         span_id = f"{workflow.span.get_span_context().span_id:016x}" if workflow and ended else ""
         return [
             c for c in chains if (c.trace_id, c.span_id, c.guard) == (trace_id, span_id, self.guard)
@@ -183,17 +183,17 @@ class _Watcher(Probe):
     def __init__(self) -> None:
         self.capture = Capture()
         self.tracer_provider = self.capture.provider
-        self.seen: dict[Session, CapturedChain] = {}
+        self.seen: dict[OpenRequest, CapturedChain] = {}
 
-    def opened(self, session: Session) -> None:
-        self.seen.setdefault(session, CapturedChain(session, self.capture))
+    def opened(self, request: OpenRequest) -> None:
+        self.seen.setdefault(request, CapturedChain(request, self.capture))
 
-    def hop(self, session: Session, hop: Hop) -> None:
-        self.opened(session)
-        self.seen[session].handoffs.append((hop.sender.agent, hop.step.agent))
+    def hop(self, request: OpenRequest, hop: Hop) -> None:
+        self.opened(request)
+        self.seen[request].handoffs.append((hop.sender.agent, hop.node.agent))
 
-    def violation(self, session: Session, fault: Violation) -> None:
-        self.opened(session)  # a call outside any request opens none
+    def violation(self, request: OpenRequest, violation: Violation) -> None:
+        self.opened(request)  # a call outside any request opens none
 
 
 def _arrows(agents: Iterable[str]) -> str:

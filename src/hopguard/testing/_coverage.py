@@ -8,14 +8,14 @@ from typing import Any
 
 import pytest
 
-from hopguard._check import routes
-from hopguard._engine import Engine
-from hopguard._probes import PROBES, Probe
-from hopguard._session import Session
+from hopguard._api.check import routes
+from hopguard._runtime.config import GuardConfig
+from hopguard._runtime.probes import PROBES, Probe
+from hopguard._runtime.request import OpenRequest
 from hopguard.core.gate import Verdict
 from hopguard.core.policy import Policy
 from hopguard.core.turns import Hop
-from hopguard.telemetry._drawing import printable
+from hopguard.telemetry._chains.drawing import printable
 from hopguard.testing._bounce import REASON
 
 Item = tuple[str, str, str]  # the guard's name, "route" or "constraint", and which
@@ -32,17 +32,17 @@ class _Tally(Probe):
         self.policies: set[Policy] = set()
         self.seen: set[Item] = set()
 
-    def opened(self, session: Session) -> None:
-        self.policies.add(session.engine.policy)
+    def opened(self, request: OpenRequest) -> None:
+        self.policies.add(request.config.policy)
 
-    def hop(self, session: Session, hop: Hop) -> None:
-        if hop.note.reason != REASON:
-            self.seen.add(_route(session.engine.policy, hop.sender.agent, hop.step.agent))
+    def hop(self, request: OpenRequest, hop: Hop) -> None:
+        if hop.message.reason != REASON:
+            self.seen.add(_route(request.config.policy, hop.sender.agent, hop.node.agent))
 
-    def judged(self, session: Session, verdict: Verdict) -> None:
-        ids = [id_ for fault in verdict.faults for id_ in fault.constraint_ids]
+    def judged(self, request: OpenRequest, verdict: Verdict) -> None:
+        ids = [id_ for violation in verdict.violations for id_ in violation.constraint_ids]
         ids += [rule.constraint.id for rule in verdict.approvals]
-        self.seen.update((session.engine.policy.name, "constraint", id_) for id_ in ids)
+        self.seen.update((request.config.policy.name, "constraint", id_) for id_ in ids)
 
 
 def _route(policy: Policy, sender: str, receiver: str) -> Item:
@@ -54,7 +54,7 @@ def _declared(policy: Policy) -> Iterator[Item]:
         for_teams = any(who.startswith("team:") for who in policy.rules(receiver).accepts or ())
         if for_teams or policy.rules(sender).hands_to is not None:
             yield _route(policy, sender, receiver)
-    for rule in policy.block.rules:
+    for rule in policy.constraints.rules:
         if rule.constraint.forbids is not None:  # one in prose has nothing to fire on
             yield policy.name, "constraint", rule.constraint.id
 
@@ -82,7 +82,7 @@ class CoveragePlugin:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         # A guard that no test used has told nobody that it exists, and is the least tested of all.
         gc.collect()
-        unused = {thing.policy for thing in gc.get_objects() if type(thing) is Engine}
+        unused = {thing.policy for thing in gc.get_objects() if type(thing) is GuardConfig}
         for policy in self._tally.policies | unused:
             self._guards.add(policy.name)
             self._declared.update(_declared(policy))

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from hopguard._probes import Probe
+from hopguard._runtime.probes import Probe
 
 
 class Fault(Probe):

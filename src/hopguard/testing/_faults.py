@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hopguard._acting import Acting
-from hopguard._probes import PROBES
+from hopguard._runtime.agent import ActiveAgent
+from hopguard._runtime.probes import PROBES
 from hopguard.core import messages
 from hopguard.core.errors import ConfigurationError
-from hopguard.core.offers import as_name
+from hopguard.core.handoffs import as_name
 from hopguard.core.records import Constraint, Handoff
 from hopguard.testing._bounce import BounceBack
 from hopguard.testing._fault import Fault
@@ -74,7 +74,7 @@ class _EditConstraint(Fault):
         super().__init__(name, f"{who} made a handoff while it held a constraint {id!r}")
         self._id, self._by, self._edit = id, by, edit
 
-    def handoff(self, sender: Acting, handoff: Handoff | None) -> Handoff | None:
+    def handoff(self, sender: ActiveAgent, handoff: Handoff | None) -> Handoff | None:
         if handoff is None or self._by not in (None, sender.turn.agent):
             return handoff
         carried = sender.package.constraints if handoff.constraints is None else handoff.constraints
@@ -96,7 +96,7 @@ class _NarrowRequest(Fault):
         super().__init__("narrow_request", f"{who} was handed a prompt to narrow")
         self._text, self._to = text, to
 
-    def handoff(self, sender: Acting, handoff: Handoff | None) -> Handoff | None:
+    def handoff(self, sender: ActiveAgent, handoff: Handoff | None) -> Handoff | None:
         """Narrows the copy of the request, in an app whose handoffs carry one."""
         if handoff is None or handoff.request in (None, self._text):
             return handoff
@@ -105,10 +105,10 @@ class _NarrowRequest(Fault):
         self.injected = True
         return dataclasses.replace(handoff, request=self._text)
 
-    def prompt(self, receiver: Acting, prompt: Any) -> Any:
+    def prompt(self, receiver: ActiveAgent, prompt: Any) -> Any:
         if receiver.turn.first or self._to not in (None, receiver.turn.agent):
             return prompt
-        words = receiver.session.ledger.asked(receiver.turn)
+        words = receiver.request.ledger.asked(receiver.turn)
         if isinstance(prompt, str):
             self.injected = True
             return prompt.replace(words, self._text) if words and words in prompt else self._text

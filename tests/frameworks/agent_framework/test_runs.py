@@ -12,7 +12,7 @@ from agent_framework_orchestrations import SequentialBuilder
 
 import hopguard
 from hopguard import ConfigurationError
-from tests import docs
+from tests import pages
 from tests.frameworks.agent_framework.apps import guarded, run, step, team
 from tests.frameworks.agent_framework.driver import agents, events_of
 from tests.frameworks.conformance.teams import handoff, make_guard
@@ -183,9 +183,9 @@ def test_no_span_holds_what_was_said(how, spans):
 
 
 def test_the_page_runs(tmp_path):
-    docs.run_page("docs/frameworks/agent_framework.md", tmp_path)
+    pages.run_page("docs/frameworks/agent_framework.md", tmp_path)
 
 
 def test_the_example_stops_its_loop(tmp_path):
-    example = docs.ROOT / "examples/frameworks/agent_framework_ping_pong.py"
-    assert "Stopped after 5 model calls" in docs.run([sys.executable, str(example)], tmp_path)
+    example = pages.ROOT / "examples/frameworks/agent_framework_ping_pong.py"
+    assert "Stopped after 5 model calls" in pages.run([sys.executable, str(example)], tmp_path)

@@ -1,7 +1,7 @@
 import sys
 
-from tests.docs import ROOT, read, run, run_page
 from tests.frameworks.crewai.driver import driver
+from tests.pages import ROOT, read, run, run_page
 
 PAGE = "docs/frameworks/crewai.md"
 

@@ -16,7 +16,7 @@ from opentelemetry import trace
 import hopguard
 from hopguard import ConfigurationError, Constraint, HandoffRefused, HopLimitExceeded
 from hopguard.telemetry import AgentSpanProcessor
-from tests import docs
+from tests import pages
 from tests.frameworks.conformance.teams import bouncing, handoff, make_guard
 from tests.frameworks.conformance.world import REQUEST, Agent, Call, Delegate, Pass, Say, World
 from tests.frameworks.google_adk.apps import briefed, guarded, serve, watched
@@ -335,8 +335,8 @@ def test_an_agent_that_overrides_run_async_is_refused_unless_observing(caplog):
 
 
 def test_the_example(tmp_path):
-    printed = docs.run(
-        ["python", docs.ROOT / "examples/frameworks/google_adk_ping_pong.py"], tmp_path
+    printed = pages.run(
+        ["python", pages.ROOT / "examples/frameworks/google_adk_ping_pong.py"], tmp_path
     )
     assert "Without the guard: 20 model calls" in printed
     assert "With the guard: 5 model calls" in printed
@@ -344,4 +344,4 @@ def test_the_example(tmp_path):
 
 
 def test_the_docs(tmp_path):
-    assert "triage" in docs.run_page("docs/frameworks/google_adk.md", tmp_path)
+    assert "triage" in pages.run_page("docs/frameworks/google_adk.md", tmp_path)

@@ -14,7 +14,7 @@ from opentelemetry.trace import StatusCode
 
 import hopguard
 from hopguard import ConfigurationError, HopLimitExceeded
-from tests import docs
+from tests import pages
 from tests.frameworks.conformance.teams import bouncing, handoff, make_guard
 from tests.frameworks.conformance.world import REQUEST, Agent, Call, World
 from tests.frameworks.langgraph.driver import Model, ask, build_agent, driver
@@ -55,7 +55,7 @@ del _runner.arun_with_retry
 with pytest.raises(hopguard.ConfigurationError, match="arun_with_retry"):
     hopguard.instrument(entrypoint()(lambda given: given), hopguard.Guard(max_hops=1))
 """
-    docs.run([sys.executable, "-c", program], tmp_path)
+    pages.run([sys.executable, "-c", program], tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -219,11 +219,11 @@ def test_an_async_echo_runs_on_the_callers_loop():
 
 
 def test_the_example_runs(tmp_path):
-    example = docs.ROOT / "examples/frameworks/langgraph_ping_pong.py"
-    printed = docs.run([sys.executable, example], tmp_path)
+    example = pages.ROOT / "examples/frameworks/langgraph_ping_pong.py"
+    printed = pages.run([sys.executable, example], tmp_path)
     assert "Stopped after 5 model calls" in printed
     assert "from 'triage' to 'billing'" in printed
 
 
 def test_the_page_runs(tmp_path):
-    docs.run_page("docs/frameworks/langgraph.md", tmp_path)
+    pages.run_page("docs/frameworks/langgraph.md", tmp_path)

@@ -17,13 +17,13 @@ from pydantic import BaseModel
 import hopguard
 from hopguard import ConfigurationError, Constraint, HandoffPackage, HopLimitExceeded, ToolBlocked
 from hopguard.telemetry import AgentSpanProcessor
-from tests.docs import ROOT, run, run_page
 from tests.frameworks.conformance import teams
 from tests.frameworks.conformance import world as script
 from tests.frameworks.conformance.teams import bouncing, make_guard
 from tests.frameworks.conformance.words import assert_briefed
 from tests.frameworks.conformance.world import REQUEST, RULE, Call, Delegate, World
 from tests.frameworks.openai_agents.driver import driver
+from tests.pages import ROOT, run, run_page
 
 styles = pytest.mark.parametrize("style", driver.styles)
 

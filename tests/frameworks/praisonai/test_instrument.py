@@ -8,7 +8,7 @@ import pytest
 
 import hopguard
 from hopguard import ConfigurationError
-from tests import docs
+from tests import pages
 from tests.frameworks.conformance.teams import handoff, make_guard
 from tests.frameworks.conformance.world import REQUEST, Agent, Call, World
 from tests.frameworks.praisonai.driver import LiteLLMDriver, driver
@@ -75,16 +75,16 @@ with pytest.raises(hopguard.ConfigurationError) as caught:
     hopguard.instrument(Agent(instructions="Help."), hopguard.Guard(max_hops=3))
 print(caught.value)
 """
-    assert "has no Agent._execute_tool_impl" in docs.run([sys.executable, "-c", program], tmp_path)
+    assert "has no Agent._execute_tool_impl" in pages.run([sys.executable, "-c", program], tmp_path)
 
 
 def test_the_example(tmp_path):
-    example = docs.ROOT / "examples/frameworks/praisonai_ping_pong.py"
-    printed = docs.run([sys.executable, str(example)], tmp_path)
+    example = pages.ROOT / "examples/frameworks/praisonai_ping_pong.py"
+    printed = pages.run([sys.executable, str(example)], tmp_path)
     assert "PingPongDetected" in printed and "after 4 model calls" in printed
 
 
 def test_the_page(tmp_path):
-    docs.run_page(PAGE, tmp_path)
+    pages.run_page(PAGE, tmp_path)
     for gap in {*driver.gaps, *LiteLLMDriver.gaps}:
-        assert gap in docs.read(PAGE)
+        assert gap in pages.read(PAGE)

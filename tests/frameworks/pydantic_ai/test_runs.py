@@ -14,7 +14,7 @@ from pydantic_ai.models.function import FunctionModel
 
 import hopguard
 from hopguard import ConfigurationError, instrument
-from tests import docs
+from tests import pages
 from tests.frameworks.conformance.teams import make_guard
 from tests.frameworks.conformance.words import assert_briefed
 from tests.frameworks.conformance.world import REQUEST, Call
@@ -187,14 +187,14 @@ def test_a_realtime_session_is_only_warned_of_when_observing(caplog):
 
 
 def test_the_example(tmp_path):
-    example = docs.ROOT / "examples/frameworks/pydantic_ai_ping_pong.py"
-    printed = docs.run([sys.executable, example], tmp_path)
+    example = pages.ROOT / "examples/frameworks/pydantic_ai_ping_pong.py"
+    printed = pages.run([sys.executable, example], tmp_path)
     assert "Stopped after 5 model calls" in printed
     assert "'triage' to 'billing'" in printed
 
 
 def test_the_page(tmp_path):
-    assert "triage" in docs.run_page("docs/frameworks/pydantic_ai.md", tmp_path)
+    assert "triage" in pages.run_page("docs/frameworks/pydantic_ai.md", tmp_path)
 
 
 def test_a_workflow_keeps_the_consumer_of_its_stream_outside():

@@ -1,0 +1,1 @@
+"""What users call: the guard, its decorators, its loop and its policy file."""

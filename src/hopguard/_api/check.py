@@ -1,0 +1,119 @@
+"""``guard.check()``: mistakes in a guard's set-up that would otherwise pass in silence."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from hopguard._runtime.config import GuardConfig
+from hopguard.core.constraints import matches
+from hopguard.core.policy import Policy
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Literal["unmatched_tool", "route_to_nobody", "no_prompt", "no_approver", "agent_name"]
+    subject: str
+    """The constraint's ID or the agent's name."""
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def check(config: GuardConfig, tools: Iterable[str]) -> list[Finding]:
+    return [
+        *_tools(config.policy, {*config.tools, *tools}),
+        *_routes(config.policy, config.fallback),
+        *_prompts(config),
+        *_approvals(config),
+        *_names(config),
+    ]
+
+
+def routes(policy: Policy) -> list[tuple[str, str]]:
+    names = policy.names()
+    return [
+        (sender, receiver)
+        for sender in names
+        for receiver in names
+        if policy.allows(sender, receiver)
+        and (sender != receiver or sender in (policy.rules(sender).hands_to or ()))
+    ]
+
+
+def _tools(policy: Policy, tools: set[str]) -> Iterator[Finding]:
+    def unmatched(pattern: str) -> bool:
+        return pattern not in tools and not any(matches(tool, [pattern]) for tool in tools)
+
+    for rule in policy.constraints.rules:
+        id_, pattern = rule.constraint.id, rule.constraint.forbids
+        if pattern is not None and unmatched(pattern):
+            message = f"Constraint {id_} forbids {pattern!r}, which matches no tool."
+            yield Finding("unmatched_tool", id_, message)
+    for name, rules in policy.declared.items():
+        for pattern in filter(unmatched, rules.tools or ()):
+            message = f"Agent {name!r} may call {pattern!r}, which matches no tool."
+            yield Finding("unmatched_tool", name, message)
+
+
+def _routes(policy: Policy, fallback: str | None) -> Iterator[Finding]:
+    names = policy.names()
+    teams = {f"team:{rules.team}" for rules in policy.declared.values() if rules.team}
+    for name, rules in policy.declared.items():
+        for pattern in rules.hands_to or ():
+            targets = [other for other in names if matches(other, [pattern])]
+            if not targets and not policy.knows(pattern):
+                message = f"Agent {name!r} hands to {pattern!r}, which matches no agent."
+                message += " If it is a framework's, declare it."
+                yield Finding("route_to_nobody", name, message)
+            elif targets and not any(policy.accepts(target, name) for target in targets):
+                message = f"Agent {name!r} hands to {pattern!r}, which doesn't accept it."
+                yield Finding("route_to_nobody", name, message)
+        for value in rules.accepts or ():
+            if value.startswith("team:") and value not in teams:
+                message = f"Agent {name!r} accepts {value!r}, but no agent is on that team."
+                yield Finding("route_to_nobody", name, message)
+    if fallback is not None and not policy.knows(fallback):
+        yield Finding("route_to_nobody", fallback, f"The fallback {fallback!r} is no agent.")
+
+
+def _prompts(config: GuardConfig) -> Iterator[Finding]:
+    policy = config.policy
+    for name, sites in config.sites.items():
+        for decorated in sites:
+            if decorated.prompt is None and policy.verbatim_for(name, decorated.rules) != "off":
+                subject = name or getattr(decorated.fn, "__name__", "name_from")
+                message = (
+                    f"Agent {subject!r} has no prompt to check. Name its parameter with prompt=, "
+                    'or say verbatim="off".'
+                )
+                yield Finding("no_prompt", subject, message)
+
+
+def _approvals(config: GuardConfig) -> Iterator[Finding]:
+    for rule in config.policy.constraints.carried if config.approver is None else ():
+        if rule.constraint.unless_approved:
+            id_ = rule.constraint.id
+            yield Finding("no_approver", id_, f"Constraint {id_} needs Guard(approver=...).")
+
+
+def _names(config: GuardConfig) -> Iterator[Finding]:
+    policy = config.policy
+    for name, (first, *others) in config.sites.items():
+        for clash in filter(None, (decorated.clash_with(first) for decorated in others)):
+            yield Finding("agent_name", name, clash)
+
+    def has_limits(name: str) -> bool:
+        rules = policy.rules(name)
+        return (rules.tools, rules.hands_to, rules.accepts) != (None, None, None)
+
+    # Limits on a misspelt name leave the real agent free.
+    free = [name for name in config.sites if not has_limits(name)]
+    for name in filter(has_limits, policy.declared):
+        if name not in config.sites and not matches(name, policy.patterns):
+            for close in difflib.get_close_matches(name, free, n=1, cutoff=0.85):
+                message = f"Rules are set for {name!r}, and none for {close!r}. Is that a slip?"
+                yield Finding("agent_name", name, message)

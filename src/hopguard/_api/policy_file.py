@@ -1,0 +1,124 @@
+"""Reading a guard's limits, constraints and agents from a TOML file."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from hopguard._api.guard import Guard
+from hopguard.core.errors import ConfigurationError, Mode
+from hopguard.core.policy import Verbatim
+from hopguard.core.records import Constraint
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_BYTES = 10_000_000
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Agent(_Table):
+    """What one agent may do."""
+
+    tools: list[str] | None = Field(None, description="The only tools that it may call.")
+    hands_to: list[str] | None = Field(None, description="The only receivers that it may pick.")
+    accepts: str | list[str] | None = Field(
+        None, description="Who may hand to it: all, none, self, other or team:NAME."
+    )
+    team: str | None = None
+    description: str | None = None
+    verbatim: Verbatim | None = None
+
+
+class PolicyFile(_Table):
+    """A hopguard policy."""
+
+    name: str = "agents"
+    max_hops: Annotated[int, Field(ge=0)] | None = Field(
+        None, description="How far control may travel along one branch."
+    )
+    max_total_hops: Annotated[int, Field(ge=0)] | None = Field(
+        None, description="The hops of all branches of a request together."
+    )
+    max_repeats: Annotated[int, Field(ge=1)] | None = Field(
+        None, description="How often a sender may say the very same thing to a receiver."
+    )
+    mode: Mode = "enforce"
+    verbatim: Verbatim = "restore"
+    require_request: bool = True
+    propagate: bool = True
+    approval_timeout: float = Field(300, gt=0, description="Seconds to wait for the approver.")
+    fallback: str | None = Field(None, description="The agent that takes over at a hop limit.")
+    constraints: list[Constraint] = []
+    agents: dict[str, Agent] = {}
+
+
+def load(cls: type[Guard], path: str | os.PathLike[str], overrides: dict[str, Any]) -> Guard:
+    try:
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise ValueError(f"a policy file may have at most {MAX_BYTES:,} bytes")
+        text = Path(path).read_text(encoding="utf-8-sig")
+        return _build(cls, tomllib.loads(text), overrides)
+    except OSError as error:
+        cause = error.strerror
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8 text. Save it as UTF-8"
+    except ValidationError as error:
+        cause = "; ".join(map(_explain, error.errors()[:10]))
+    except tomllib.TOMLDecodeError as error:
+        cause = f"it is not valid TOML: {error}"
+        if line := re.search(r"at line (\d+)", str(error)):
+            # Escaped, so that a curly quote or a no-break space shows for what it is.
+            cause += f": {text.split(chr(10))[int(line[1]) - 1][:200]!a}"
+    except (ConfigurationError, ValueError, RecursionError) as error:
+        cause = str(error)
+    raise ConfigurationError(f"{os.fspath(path)}: {cause}")
+
+
+def _build(cls: type[Guard], options: dict[str, Any], overrides: dict[str, Any]) -> Guard:
+    PolicyFile.model_validate(options)
+    agents = options.pop("agents", {})
+    options.update(overrides)
+    if "max_hops" not in options:
+        raise ConfigurationError("max_hops: set it above the first [table]")
+    guard = cls(**options)
+    for name, agent_options in agents.items():
+        try:
+            guard.declare(name, **agent_options)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"agents.{name}: {error}") from None
+    return guard
+
+
+def _explain(problem: ErrorDetails) -> str:
+    where = problem["loc"]
+    key = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in where).lstrip(".")
+    if len(where) == 1 and problem["type"] in ("list_type", "dict_type"):
+        return f"{key}: write each as a table, [[constraints]] or [agents.NAME]"
+    if problem["type"] != "extra_forbidden":
+        return f"{key}: {problem['msg']}"
+    table: type[BaseModel] = PolicyFile
+    if len(where) > 1:
+        table = Agent if where[0] == "agents" else Constraint
+    if where[-1] in PolicyFile.model_fields:
+        return f"{key}: unknown key (move it above the first [table])"
+    if closest := difflib.get_close_matches(str(where[-1]), table.model_fields, n=1):
+        return f"{key}: unknown key (did you mean {closest[0]}?)"
+    return f"{key}: unknown key (the keys are {', '.join(table.model_fields)})"
+
+
+if __name__ == "__main__":  # prints docs/policy.schema.json
+    print(json.dumps(PolicyFile.model_json_schema(), indent=2))

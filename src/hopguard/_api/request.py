@@ -1,0 +1,95 @@
+"""``guard.request``, and the view that it yields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import TracebackType
+
+from hopguard._runtime.context import Entered, enter, leave
+from hopguard._runtime.entry import RequestEntry
+from hopguard._runtime.request import OpenRequest
+from hopguard.core.constraints import compile_rules, copies
+from hopguard.core.errors import ConfigurationError, Violation
+from hopguard.core.records import Constraint, ConstraintLike
+
+
+class Request:
+    """A read-only view of one request. It stays readable after the request has ended."""
+
+    __slots__ = ("_request",)
+
+    def __init__(self, request: OpenRequest) -> None:
+        self._request = request
+
+    @property
+    def text(self) -> str:
+        return self._request.ledger.text
+
+    @property
+    def hops(self) -> int:
+        """The hops of all branches together."""
+        return self._request.ledger.total
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        """The longest path so far."""
+        longest = self._request.ledger.longest
+        return longest.names() if longest else ()
+
+    @property
+    def constraints(self) -> tuple[Constraint, ...]:
+        return copies(self._request.ledger.constraints.rules)
+
+    @property
+    def violations(self) -> tuple[Violation, ...]:
+        return tuple(self._request.ledger.violations)
+
+    @property
+    def trace_id(self) -> str | None:
+        """32 hex digits, or ``None`` with no tracer provider."""
+        return self._request.ledger.trace_id
+
+    def add_constraint(self, constraint: ConstraintLike) -> None:
+        """Tighten this request from now on. Nothing loosens one."""
+        if self._request.ended:
+            raise ConfigurationError("This request has ended, so a constraint would bind nobody.")
+        self._request.ledger.tighten(compile_rules([constraint]))
+
+    def snapshot(self) -> str:
+        """Return the ledger as one encrypted string, for ``guard.resume``."""
+        from hopguard._remote import snapshot
+
+        return snapshot(self._request)
+
+    def __repr__(self) -> str:
+        return f"<Request hops={self.hops} path={self.path}>"
+
+
+class RequestBlock:
+    """The ``with`` or ``async with`` block of one request."""
+
+    def __init__(self, begin: Callable[[], RequestEntry]) -> None:
+        self._begin = [begin]
+        self._open: tuple[RequestEntry, Entered]
+
+    def __enter__(self) -> Request:
+        if not self._begin:
+            raise ConfigurationError("A request is entered once. Call guard.request for each.")
+        entry = self._begin.pop()()
+        self._open = entry, enter(entry.scopes, entry.trace_context)
+        return Request(entry.request)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        entry, entered = self._open
+        leave(entered)
+        entry.finish(error)
+
+    async def __aenter__(self) -> Request:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, _)

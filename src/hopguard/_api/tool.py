@@ -1,0 +1,168 @@
+"""``@guard.tool``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import context as otel
+
+from hopguard._callables.proxy import decorated_of
+from hopguard._callables.signatures import (
+    Args,
+    Kwargs,
+    kind_of,
+    name_of,
+    namespace_of,
+    signature_of,
+)
+from hopguard._runtime.calls import RUNNERS, UNFINISHED, GuardedCall, follow
+from hopguard._runtime.config import GuardConfig
+from hopguard._runtime.context import SCOPES, Scope, owner, refresh, take_position
+from hopguard._runtime.request import OpenRequest, outside, report_no_request
+from hopguard._runtime.tool import GatedCall
+from hopguard.core.arguments import Binder
+from hopguard.core.conditions import Undecidable
+from hopguard.core.gate import is_free
+from hopguard.core.policy import a_name
+from hopguard.telemetry._spans import SpanHandle
+
+
+class DecoratedTool:
+    visible = None
+
+    def __init__(self, config: GuardConfig, fn: Callable[..., Any], name: str | None) -> None:
+        self.config = config
+        self.name: str = name_of(fn) if name is None else name
+        a_name("name", self.name)
+        inner = decorated_of(fn)
+        twice = isinstance(inner, DecoratedTool) and inner.config is config
+        if twice and name in (None, inner.name):
+            fn, self.name = inner.fn, inner.name
+        self.fn = fn
+        self.bind = Binder(signature_of(fn), namespace_of(fn))
+        self._plain = kind_of(fn) == "plain"
+        self._run = RUNNERS[kind_of(fn)]
+        config.tools.add(self.name)
+
+    def invoke(self, args: Args, kwargs: Kwargs) -> Any:
+        scope = SCOPES.get().get(self.config)
+        if scope is None or scope.locator is not None or not self._plain:
+            return self._run(ToolCall(self, scope, args, kwargs), self.fn)
+        request, turn, handle = scope.request, scope.branch.within, None
+        recorder, ledger = request.recorder, request.ledger
+        if (
+            request.ended
+            or ledger.tripped
+            or recorder.captures
+            or not is_free(ledger, turn, self.name)
+        ):
+            return self._run(ToolCall(self, scope, args, kwargs), self.fn)
+        # The short way, which most calls take: all that is left to do is the span.
+        if ledger.max_repeats:
+            take_position(scope)[0].branch.repeats.tool_ran()
+        if recorder.tracer is not None:
+            handle = recorder.tool(self.name, turn, otel.get_current())
+        token = None if handle is None else otel.attach(handle.context)
+        try:
+            result = self.fn(*args, **kwargs)
+            if type(result) in UNFINISHED:
+                return follow(ToolCall(self, scope, args, kwargs, handle), result)
+        except BaseException as error:
+            if handle is not None:
+                handle.end(error)
+            raise
+        finally:
+            if token is not None:
+                otel.detach(token)
+        if handle is not None:
+            handle.end()
+        return result
+
+
+class ToolCall(GuardedCall):
+    def __init__(
+        self,
+        decorated: DecoratedTool,
+        scope: Scope | None,
+        args: Args,
+        kwargs: Kwargs,
+        handle: SpanHandle | None = None,
+    ) -> None:
+        if scope and scope.locator is None and scope.owner is not owner():
+            take_position(scope)  # fork out here, or the task's branch would end with this call
+            scope = SCOPES.get()[decorated.config]
+        self._handle = handle
+        self._decorated = decorated
+        self._scope = scope
+        self.args = args
+        self.kwargs = kwargs
+        self.request = scope.request if scope else None
+        self.scopes = SCOPES.get()
+        self.trace_context = otel.get_current()
+
+    def begin(self) -> None:
+        if gated := self._open():
+            gated.clear(self._arguments)
+            self._cleared(gated)
+
+    async def begin_async(self) -> None:
+        if gated := self._open():
+            await gated.clear_async(self._arguments)
+            self._cleared(gated)
+
+    def finish(self, error: BaseException | None) -> None:
+        if self._handle is not None:
+            self._handle.end(error)
+        refresh(self._decorated.config)  # agents that it called may have moved its caller's branch
+
+    def _arguments(self) -> dict[str, Any]:
+        return self._decorated.bind(self.args, self.kwargs)
+
+    def _open(self) -> GatedCall | None:
+        """Start the call's way through the gate, unless an adapter has already taken it there."""
+        decorated, scope = self._decorated, self._scope
+        if scope is not None and not scope.request.ended:
+            if scope.request.cleared and self._claim(scope.request, scope):
+                return None
+            return GatedCall(scope.request, scope.turn(), decorated.name, self.trace_context)
+        gated = GatedCall(outside(decorated.config), None, decorated.name, self.trace_context)
+        if decorated.config.require_request:
+            try:
+                report_no_request(gated.request, "tool", decorated.name, gated.handle)
+            except BaseException as error:
+                gated.end(error)
+                raise
+        return gated
+
+    def _cleared(self, gated: GatedCall) -> None:
+        self._handle = gated.handle
+        if gated.handle is not None:
+            self.trace_context = gated.handle.context
+        if self._scope is not None and gated.request.ledger.max_repeats:
+            self._scope.branch.repeats.tool_ran()
+
+    def _claim(self, request: OpenRequest, scope: Scope) -> bool:
+        """Take up an adapter's clearance for this very call. Each is good for one."""
+        request.check()
+        with request.ledger.lock:
+            for gated in request.cleared:
+                ours = gated.turn is scope.turn() or (scope.locator and not scope.locator.exact)
+                if (
+                    ours
+                    and self._decorated.name in (gated.tool, *gated.aliases)
+                    and self._has(gated.args)
+                ):
+                    request.cleared.remove(gated)
+                    if gated.handle is not None:
+                        self.trace_context = gated.handle.context
+                    return True
+        return False
+
+    def _has(self, judged: dict[str, Any] | None) -> bool:
+        if judged is None:
+            return True
+        try:
+            return self._decorated.bind(self.args, self.kwargs, only=judged) == judged
+        except Undecidable:
+            return False

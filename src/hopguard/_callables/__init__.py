@@ -1,0 +1,1 @@
+"""Reading, wrapping and stepping Python callables. It knows nothing of requests."""

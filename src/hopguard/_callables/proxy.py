@@ -1,0 +1,113 @@
+"""The proxy that stands for a decorated callable.
+
+A proxy, unlike an ``async def`` wrapper, runs code at the call itself and still passes
+``inspect.iscoroutinefunction``.
+"""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, Protocol, SupportsIndex
+
+import wrapt
+
+from hopguard._callables.signatures import Args, Kwargs, kind_of
+from hopguard.core.errors import ConfigurationError
+
+# Frameworks run such an object through methods of its own, which would go round the guard.
+_FRAMEWORK_TOOL = ("args_schema", "params_json_schema", "input_model", "function_schema")
+
+
+class DecoratedCallable(Protocol):
+    """One decorated callable."""
+
+    fn: Callable[..., Any]
+    visible: inspect.Signature | None  # its signature, if callers are to see another
+
+    def invoke(self, args: Args, kwargs: Kwargs) -> Any: ...
+
+
+class GuardedProxy(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    __iter__ = None  # wrapt 1 makes every proxy look iterable, and frameworks flatten tool lists
+
+    def __init__(self, decorated: DecoratedCallable) -> None:
+        super().__init__(decorated.fn, _calls(decorated))
+        self._self_decorated = decorated
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._self_decorated.invoke(args, kwargs)  # quicker than wrapt's own way there
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        # A real method, whose __func__ is guarded too, and whose `self` is just an argument.
+        if instance is None or not inspect.isfunction(self):
+            return self
+        return types.MethodType(self, instance)
+
+    # wrapt refuses these. Like a function, the proxy is its own copy and pickles by name.
+    def __copy__(self) -> GuardedProxy:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> GuardedProxy:
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return getattr(self, "__qualname__", None) or super().__reduce_ex__(protocol)
+
+
+class _ReshapedProxy(GuardedProxy):
+    """Hides a parameter, and lets an object's ``__call__`` show whether it is async."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("__signature__", "__annotations__", "__call__"):
+            decorated = self._self_decorated
+            if name == "__call__":
+                if not inspect.isfunction(self):
+                    return wrapt.FunctionWrapper(getattr(decorated.fn, name), _calls(decorated))
+            elif decorated.visible is not None:
+                return (
+                    decorated.visible
+                    if name == "__signature__"
+                    else _annotations(decorated.visible)
+                )
+        return super().__getattribute__(name)
+
+
+def _calls(decorated: DecoratedCallable) -> Callable[..., Any]:
+    return lambda wrapped, instance, args, kwargs: decorated.invoke(args, kwargs)
+
+
+def _annotations(signature: inspect.Signature) -> dict[str, Any]:
+    every = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+    every["return"] = signature.return_annotation
+    return {name: value for name, value in every.items() if value is not signature.empty}
+
+
+def decorated_of(fn: Any) -> Any:
+    return fn._self_decorated if issubclass(type(fn), GuardedProxy) else None
+
+
+def wrap(fn: Any, decorate: Callable[[Any, Any], DecoratedCallable]) -> Any:
+    """Guard ``fn``. ``make_site`` gets the function, and the object that it is bound to if any."""
+    if isinstance(fn, (classmethod, staticmethod)):
+        return type(fn)(wrap(fn.__func__, decorate))
+    if type(fn) is types.MethodType and inspect.isfunction(fn.__func__):
+        return types.MethodType(_proxy(decorate(fn.__func__, fn.__self__)), fn.__self__)
+    if isinstance(fn, str):
+        raise ConfigurationError(f"Give the name as a keyword: name={fn!r}.")
+    if not callable(fn) or any(hasattr(fn, mark) for mark in _FRAMEWORK_TOOL):
+        raise ConfigurationError(
+            f"A {type(fn).__name__} can't be guarded, only a function or a plain callable. Put the "
+            "guard's decorator below the framework's, or use hopguard.instrument."
+        )
+    return _proxy(decorate(fn, None))
+
+
+def _proxy(decorated: DecoratedCallable) -> GuardedProxy:
+    plain = inspect.isfunction(decorated.fn) or kind_of(decorated.fn) == "plain"
+    return (
+        GuardedProxy(decorated)
+        if plain and decorated.visible is None
+        else _ReshapedProxy(decorated)
+    )

@@ -1,0 +1,199 @@
+"""One call between processes, from each end. The transports' adapters drive these.
+
+A method that may wait for the store has an async twin, which waits in a thread.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hopguard._remote.continuing import continue_request, pack, reject, scopes_without, sealer_of
+from hopguard._remote.sealing import (
+    MAX_HEADER,
+    Opened,
+    Rejected,
+    Sealer,
+    StoreUnavailable,
+    digest_of,
+)
+from hopguard._runtime.config import GuardConfig
+from hopguard._runtime.context import enter, leave, open_scope, take_position
+from hopguard._runtime.request import OpenRequest
+from hopguard.core.errors import ConfigurationError, Violation
+from hopguard.core.turns import CallPosition
+from hopguard.core.wire import envelope, replies
+from hopguard.core.wire.parts import Data
+from hopguard.telemetry._failures import logger
+
+ENVELOPE = "hopguard-envelope"
+REPLY = "hopguard-reply"
+REJECTED = "hopguard-rejected"
+HTTP_KEEP = 600  # seconds in the store, for what an HTTP call or its reply reads at once
+
+
+@contextmanager
+def carried(config: GuardConfig) -> Iterator[None]:
+    """In observe mode a request that can't be carried is logged, and the app goes on."""
+    try:
+        yield
+    except (ConfigurationError, StoreUnavailable, ValueError) as error:
+        if config.policy.mode == "enforce":
+            raise
+        logger.error("A request did not cross between processes: %s", error)
+
+
+class Header:
+    """A payload on its way into a header."""
+
+    def __init__(
+        self, sealer: Sealer, kind: str, data: Data, keep: float, *, at: float = 0, key: int = 0
+    ) -> None:
+        self._token = sealer.seal(kind, data, at=at, key=key)
+        self._shorten = functools.partial(sealer.shorten, self._token, keep, at=at, key=key)
+
+    def value(self) -> str:
+        return self._token if len(self._token) <= MAX_HEADER else self._shorten()
+
+    async def value_async(self) -> str:
+        fits = len(self._token) <= MAX_HEADER
+        return self._token if fits else await asyncio.to_thread(self._shorten)
+
+
+def read(sealer: Sealer, header: object, max_age: float) -> Opened:
+    opened = sealer.open(header, max_age, MAX_HEADER)
+    return sealer.fetch(opened) if opened.data["kind"] == "reference" else opened
+
+
+async def read_async(sealer: Sealer, header: object, max_age: float) -> Opened:
+    opened = sealer.open(header, max_age, MAX_HEADER)
+    stored = opened.data["kind"] == "reference"
+    return await asyncio.to_thread(sealer.fetch, opened) if stored else opened
+
+
+class OutgoingCall:
+    """A call that leaves the open request."""
+
+    sent = ""  # the header, which the reply must answer
+
+    def __init__(self, request: OpenRequest, position: CallPosition) -> None:
+        request.check()
+        self.request = request
+        self._sealer = sealer_of(request.config)
+        self._position = position
+        self._at = envelope.branch_state(request.ledger, position)
+        self.data = pack(request, self._at, inside=True)
+
+    @classmethod
+    def here(cls, config: GuardConfig) -> OutgoingCall | None:
+        scope = open_scope(config)
+        return None if scope is None else cls(scope.request, take_position(scope)[0])
+
+    def header(self, keep: float, at: float = 0) -> Header:
+        return Header(self._sealer, "request", self.data, keep, at=at)
+
+    def answered(self, reply: str) -> None:
+        """Enter what happened on the far side, and raise the violation that ended it."""
+        with self._trusting():
+            self._take(read(self._sealer, reply, HTTP_KEEP))
+
+    async def answered_async(self, reply: str) -> None:
+        with self._trusting():
+            self._take(await read_async(self._sealer, reply, HTTP_KEEP))
+
+    def turned_away(self, cause: str, host: str) -> None:
+        """The far side rejected the envelope, and has recorded that itself."""
+        violation = Rejected(cause).violation(f"{host} rejected the envelope")
+        self.request.ledger.record([violation], None, None, None)
+        self.request.check()
+
+    def _take(self, opened: Opened) -> None:
+        data = opened.data
+        if data["kind"] != "reply" or data["to"] != digest_of(self.sent):
+            raise Rejected("unreadable")
+        error = replies.take(self.request.ledger, data, self._position, self._at)
+        if error is not None and error.mode == "enforce":
+            raise error
+
+    @contextmanager
+    def _trusting(self) -> Iterator[None]:
+        request = self.request
+        try:
+            with carried(request.config):
+                yield
+        except Rejected as rejected:
+            violation = rejected.violation("The reply to an envelope was rejected")
+            violations = request.ledger.record([violation], None, None, None)
+            request.report(violations, request.recorder.workflow)
+
+
+class IncomingCall:
+    """A call that came in an envelope. Its request is open from here to the end of `inside`."""
+
+    def __init__(self, config: GuardConfig, opened: Opened, header: str) -> None:
+        self._sealer = sealer_of(config)
+        self._entry, self.ledger = continue_request(config, opened, called=True)
+        self._opened = opened
+        self._header = header
+        self.request = self._entry.request
+
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        entry = self._entry
+        entered = enter(entry.scopes, entry.trace_context)
+        try:
+            self.request.check()
+            yield
+        except BaseException as error:
+            leave(entered)
+            entry.finish(error)
+            raise
+        leave(entered)
+        entry.finish(None)
+
+    def reply(self, raised: Violation | None) -> Header:
+        data = {"to": digest_of(self._header), **replies.make(self.ledger, raised)}
+        # The caller may not have this side's newest key yet, but it has the one that it used.
+        return Header(self._sealer, "reply", data, HTTP_KEEP, key=self._opened.key)
+
+    def onward(self, keep: float, at: float) -> Header:
+        """Return the envelope for work that follows this call's."""
+        data = pack(self.request, self.ledger.onward(), inside=False)
+        data["trace"] = data["trace"] or self._opened.data["trace"]
+        return Header(self._sealer, "request", data, keep, at=at)
+
+    def again(self, keep: float, at: float) -> Header:
+        """Return the envelope for another try."""
+        return Header(self._sealer, "request", self._as_it_came(), keep, at=at)
+
+    def anew(self) -> IncomingCall:
+        """Open the request once more, for code that deals with this call's failure."""
+        opened = self._opened._replace(data=self._as_it_came())
+        return IncomingCall(self.request.config, opened, self._header)
+
+    def _as_it_came(self) -> Data:
+        """No hop has been spent, but constraints that were added since stay."""
+        return {
+            **self._opened.data,
+            "constraints": [r.record for r in self.ledger.constraints.rules],
+        }
+
+
+def turn_away(config: GuardConfig, rejected: Rejected) -> Violation | None:
+    """Record a rejected envelope. In observe mode there is no error, and the call goes on."""
+    violation = reject(config, rejected)
+    return violation if violation.mode == "enforce" else None
+
+
+@contextmanager
+def no_envelope(config: GuardConfig) -> Iterator[None]:
+    """Keep a call that has none out of an envelope that its task inherited from another call."""
+    scope = open_scope(config)
+    entered = enter(scopes_without(config), None) if scope and scope.request.sticky else None
+    try:
+        yield
+    finally:
+        if entered is not None:
+            leave(entered)

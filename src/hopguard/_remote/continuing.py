@@ -1,0 +1,98 @@
+"""The part of a request that one process serves: how it starts, and what it passes on."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+from opentelemetry import context as otel
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from hopguard._remote.sealing import Opened, Rejected, Sealer
+from hopguard._runtime.config import GuardConfig
+from hopguard._runtime.context import SCOPES, Scopes
+from hopguard._runtime.entry import RequestEntry
+from hopguard._runtime.request import OpenRequest, outside
+from hopguard.core.errors import ConfigurationError, Violation
+from hopguard.core.policy import require
+from hopguard.core.wire import envelope
+from hopguard.core.wire.envelope import BranchState, ContinuedLedger
+from hopguard.core.wire.parts import Data
+
+_TRACE = TraceContextTextMapPropagator()
+
+
+class _Elsewhere:
+    """The tag of an agent that runs in another process."""
+
+    package = None
+    trace_context = None
+
+
+def sealer_of(config: GuardConfig) -> Sealer:
+    if config.sealer is None:
+        raise ConfigurationError(
+            "A request can leave its process only if the guard has keys: Guard(keys=[key]). "
+            "An app that is one service needs only @guard.workflow. "
+            "Make one with cryptography.fernet.Fernet.generate_key(), and give it to both sides."
+        )
+    sealer: Sealer = config.sealer
+    return sealer
+
+
+def check_max_age(max_age: object) -> None:
+    ok = isinstance(max_age, (int, float)) and 0 < max_age < math.inf
+    require(ok, "max_age", "a positive number of seconds", max_age)
+
+
+def pack(request: OpenRequest, at: BranchState, *, inside: bool, pause: bool = False) -> Data:
+    """``inside`` says that the code now running is the request's, and so is the current span."""
+    workflow = request.recorder.workflow
+    carrier: dict[str, str] = {}
+    if inside or workflow:
+        _TRACE.inject(carrier, workflow.context if workflow and not inside else None)
+    return {
+        **envelope.save(request.ledger, at, pause=pause),
+        "conversation_id": request.conversation_id,
+        "trace": carrier,
+    }
+
+
+def scopes_without(config: GuardConfig) -> Scopes:
+    return {other: scope for other, scope in SCOPES.get().items() if other is not config}
+
+
+def continue_request(
+    config: GuardConfig, opened: Opened, *, called: bool
+) -> tuple[RequestEntry, ContinuedLedger]:
+    """Open the request that an envelope holds. It is the caller's to enter and to finish."""
+    data = opened.data
+    if data["kind"] != "request":
+        raise Rejected("unreadable")
+    ledger = ContinuedLedger(config.policy, data, called=called, tag=_Elsewhere)
+    # A server's task may have inherited the scope of the request before it on that connection.
+    scopes = scopes_without(config) if called else None
+    entry = RequestEntry(config, "", (), (), data["conversation_id"], join=False, scopes=scopes)
+    entry.position = None  # under another envelope too, this is a request of its own
+    parent = _TRACE.extract(data["trace"], otel.get_current())
+    if (ids := trace.get_current_span(parent).get_span_context()).is_valid:
+        ledger.trace_id = trace.format_trace_id(ids.trace_id)
+    entry.trace_context = parent
+    entry.begin(ledger=ledger)
+    entry.request.sticky = True
+    # A service that traces nothing still passes the trace on.
+    entry.trace_context = entry.trace_context or parent
+    return entry, ledger
+
+
+def reject(config: GuardConfig, rejected: Rejected) -> Violation:
+    """Record an envelope that opens no request, on a span of its own, and return the error."""
+    request, violation = outside(config), rejected.violation()
+    request.recorder.open(otel.get_current())
+    handle = request.recorder.workflow
+    with suppress(Violation):
+        request.report(request.ledger.record([violation], None, None, None), handle)
+    if handle is not None:
+        handle.end(request.ledger.tripped)
+    return violation

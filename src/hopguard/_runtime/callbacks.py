@@ -1,0 +1,72 @@
+"""Asking the user's function, sync or async, from code that is either."""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from hopguard._callables.signatures import kind_of
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+
+def ask(function: Callable[[Any], Any], question: Any, timeout: float | None) -> Any:
+    """Raise ``TimeoutError`` if there is no answer in time."""
+    from concurrent.futures import wait
+
+    def answer() -> Any:
+        result = function(question)
+        if inspect.isawaitable(result):
+            import asyncio
+
+            return asyncio.run(_within(result, timeout))
+        return result
+
+    if timeout is None and kind_of(function) != "coroutine":
+        return answer()
+    future = _in_thread(answer)
+    if not wait([future], timeout).done:
+        raise TimeoutError
+    return future.result()
+
+
+async def ask_async(function: Callable[[Any], Any], question: Any, timeout: float | None) -> Any:
+    import asyncio
+
+    async def answer() -> Any:
+        if kind_of(function) == "coroutine":
+            return await function(question)
+        result = await asyncio.wrap_future(_in_thread(lambda: function(question)))
+        return await result if inspect.isawaitable(result) else result
+
+    return await _within(answer(), timeout)
+
+
+async def _within(answer: Awaitable[Any], timeout: float | None) -> Any:
+    import asyncio
+
+    try:
+        return await asyncio.wait_for(answer, timeout)
+    except asyncio.TimeoutError:  # the built-in one only from Python 3.11
+        raise TimeoutError from None
+
+
+def _in_thread(work: Callable[[], Any]) -> Future[Any]:
+    """Use a daemon thread: a pool would keep the process alive for a human who never answers."""
+    from concurrent.futures import Future
+
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return future

@@ -1,0 +1,169 @@
+"""How a decorator finds its request and branch."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+from contextlib import suppress
+from contextvars import Context, ContextVar, Token
+from typing import TYPE_CHECKING, Any, Protocol
+
+from opentelemetry import context as otel
+
+from hopguard.core.records import HandoffPackage
+from hopguard.core.turns import AgentTurn, Branch, BranchTip, CallPosition
+
+if TYPE_CHECKING:
+    from hopguard._runtime.config import GuardConfig
+    from hopguard._runtime.request import OpenRequest
+
+
+class AgentLocator(Protocol):
+    """Tells which agent is in control of a framework's run, whose hooks can't set a context."""
+
+    exact: bool  # false if it is the best guess among agents that run side by side
+
+    def __call__(self) -> AgentTurn | None: ...
+
+    def body_of(self, name: str) -> AgentTurn | None:
+        """Return the agent of this name if the code here is its own, and not one of its tools."""
+
+
+class Scope:
+    """Where one guard's code is running. Never changed: a task's copy is a snapshot."""
+
+    __slots__ = ("branch", "called", "home", "locator", "owner", "request")
+
+    def __init__(
+        self,
+        request: OpenRequest,
+        branch: Branch,
+        owner: object,
+        home: bool = False,
+        called: BranchTip | None = None,
+        locator: AgentLocator | None = None,
+    ) -> None:
+        self.request = request
+        self.branch = branch
+        self.owner = owner  # the task or thread whose branch this is; any other forks it
+        self.home = home  # on the branch that opened the request
+        self.called = called or BranchTip(branch.tip.turn)  # where the owner's last call was made
+        self.locator = locator
+
+    def turn(self) -> AgentTurn | None:
+        return (self.locator and self.locator()) or self.branch.within
+
+    def fork(self, owner: object) -> Scope:
+        """Start a branch from where the owner stood when this scope was copied."""
+        tip = self.called.next or self.called
+        branch = self.branch.fork(tip.turn)
+        branch.work = owner if hasattr(owner, "done") else None
+        return Scope(self.request, branch, owner, locator=self.locator)
+
+    def moved_to(self, owner: object) -> Scope:
+        return Scope(self.request, self.branch, owner, self.home, self.called, self.locator)
+
+
+Scopes = dict["GuardConfig", Scope]
+SCOPES: ContextVar[Scopes] = ContextVar("hopguard", default={})  # noqa: B039 - copied to change
+
+
+_THREAD = threading.local()
+
+
+def owner() -> object:
+    """Return the running asyncio task, or else an object that stands for this thread."""
+    asyncio = sys.modules.get("asyncio")  # no task runs if nobody has imported it
+    # asyncio exports _get_running_loop, which is get_running_loop without the costly exception.
+    loop = asyncio and getattr(asyncio, "_get_running_loop", bool)()
+    return (loop and asyncio.current_task(loop)) or _THREAD.__dict__  # type: ignore[union-attr]
+
+
+def open_scope(config: GuardConfig) -> Scope | None:
+    scope = SCOPES.get().get(config)
+    return None if scope is None or scope.request.ended else scope
+
+
+def take_position(scope: Scope) -> tuple[CallPosition, bool]:
+    """Note a call made here and now. Returns its place, and whether that is on the home branch."""
+    if scope.locator is not None and (turn := scope.locator()):
+        return CallPosition(turn.body), False
+    me = owner()
+    if scope.owner is not me:
+        scope = scope.fork(me)
+    branch = scope.branch
+    if scope.called is not branch.tip:
+        scope = Scope(scope.request, branch, me, scope.home, branch.tip, scope.locator)
+        SCOPES.set({**SCOPES.get(), scope.request.config: scope})
+    return CallPosition(branch), scope.home
+
+
+def catch_up(config: GuardConfig, me: object) -> None:
+    """Note where this code's branch now stands, after calls that were made in another context."""
+    scopes = SCOPES.get()
+    scope = scopes.get(config)
+    if scope is not None and scope.owner is me:
+        caught_up = Scope(scope.request, scope.branch, me, scope.home, None, scope.locator)
+        SCOPES.set({**scopes, config: caught_up})
+
+
+def refresh(config: GuardConfig) -> None:
+    """On leaving a call: the scope that comes back may be from before its branch last moved."""
+    scope = SCOPES.get().get(config)
+    if scope and (scope.called.next or scope.called).turn is not scope.branch.tip.turn:
+        catch_up(config, owner())
+
+
+class Caller:
+    """An asyncio task that calls a coroutine, which may then run in another, as under ``gather``.
+
+    When that moves the caller's branch on, only tasks that the caller starts afterwards may
+    follow. So the move is written into the caller's own context, which those tasks copy.
+    """
+
+    _MARK: ContextVar[None] = ContextVar("hopguard.mark")
+
+    def __init__(self, task: Any, position: CallPosition) -> None:
+        self._task = task
+        self._tip = position.tip
+        self._token = self._MARK.set(None)
+
+    @classmethod
+    def here(cls, position: CallPosition) -> Caller | None:
+        me = owner()
+        return None if isinstance(me, dict) else cls(me, position)
+
+    def moved(self, config: GuardConfig) -> None:
+        me: Any = owner()
+        if me is self._task or isinstance(me, dict) or self._tip.next is None:
+            return
+        if me.get_loop() is self._task.get_loop():
+            # Task.get_context is new in Python 3.12. Before it, only a token leads to a context.
+            context = next(c for c in gc.get_referents(self._token) if isinstance(c, Context))
+            with suppress(RuntimeError):  # an eager task runs inside its caller
+                context.run(catch_up, config, self._task)
+                self._tip.next = None
+
+
+Entered = tuple[Token[Scopes], Any]
+
+
+def enter(scopes: Scopes, trace_context: otel.Context | None) -> Entered:
+    return SCOPES.set(scopes), None if trace_context is None else otel.attach(trace_context)
+
+
+def leave(entered: Entered) -> None:
+    try:
+        SCOPES.reset(entered[0])
+    except ValueError:
+        return  # left from another context, as when a coroutine is collected; nothing is set here
+    if entered[1] is not None:
+        otel.detach(entered[1])
+
+
+def current() -> HandoffPackage | None:
+    """Return the running agent's package, or ``None``."""
+    turns = [s.turn() for s in SCOPES.get().values() if not s.request.ended]
+    innermost = max(filter(None, turns), key=lambda turn: turn.position.order, default=None)
+    return innermost.tag.package if innermost else None

@@ -1,0 +1,127 @@
+"""Starting a request, or joining the one that is open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from opentelemetry import context as otel
+from opentelemetry.trace import Span
+
+from hopguard._runtime.config import GuardConfig
+from hopguard._runtime.context import (
+    SCOPES,
+    AgentLocator,
+    Caller,
+    Scope,
+    Scopes,
+    open_scope,
+    owner,
+    take_position,
+)
+from hopguard._runtime.forks import end_in_children
+from hopguard._runtime.probes import PROBES
+from hopguard._runtime.request import OpenRequest
+from hopguard._runtime.thread_pools import patch_thread_pools
+from hopguard.core.constraints import Rule
+from hopguard.core.ledger import Ledger, check_words
+from hopguard.core.turns import AgentTurn, Branch, CallPosition
+
+
+class RequestEntry:
+    """Made where ``request``, ``workflow``, ``run`` or an instrumented app is called."""
+
+    request: OpenRequest
+    branch: Branch
+
+    def __init__(
+        self,
+        config: GuardConfig,
+        text: str,
+        earlier: Iterable[str] = (),
+        rules: Sequence[Rule] = (),
+        conversation_id: str | None = None,
+        *,
+        join: bool,
+        scopes: Scopes | None = None,
+    ) -> None:
+        self.config = config
+        self.text = text
+        self.earlier = check_words(text, earlier)
+        self.rules = rules
+        self.conversation_id = None if conversation_id is None else str(conversation_id)
+        self.trace_context: otel.Context | None = otel.get_current()
+        self.position: CallPosition | None = (
+            None  # where it joins the open request; None if it has its own
+        )
+        self.home = True
+        # ``scopes`` are those of a call that was made elsewhere, outside any request.
+        self.outer = open_scope(config) if scopes is None else None
+        if self.outer is not None and (join or self.outer.request.sticky):
+            position, home = take_position(self.outer)
+            within = position.branch.within
+            if home or (within and within.running()) or self._is_for(self.outer.request):
+                self.position, self.home = position, home
+        self._caller = Caller.here(self.position) if self.position else None
+        self.scopes = SCOPES.get() if scopes is None else scopes
+
+    @property
+    def joins(self) -> OpenRequest | None:
+        return self.outer.request if self.outer and self.position else None
+
+    def _is_for(self, request: OpenRequest) -> bool:
+        """Whether this, on another branch, is the same user's work and not a worker's next job."""
+        ledger = request.ledger
+        return request.sticky or (
+            self.text == ledger.text
+            and (not self.earlier or not ledger.earlier or self.earlier == ledger.earlier)
+            and len({self.conversation_id, request.conversation_id} - {None}) < 2
+        )
+
+    def begin(
+        self,
+        *,
+        locator: AgentLocator | None = None,
+        span: Span | None = None,
+        ledger: Ledger | None = None,
+    ) -> None:
+        """Open or join. ``scopes`` and ``trace_context`` are then those of the code inside.
+
+        A ``ledger`` is one that comes from another process, to be continued.
+        """
+        if self.position is not None and (joined := self.joins) and not joined.ended:
+            self.request = joined
+            self.request.check()
+            self.request.ledger.tighten(self.rules)
+            self.branch = self.request.ledger.open_branch(self.position)
+        else:
+            self.position, self.home = None, True
+            self._start(ledger or Ledger(self.config.policy, self.text, self.earlier), span)
+        scope = Scope(self.request, self.branch, owner(), self.home, locator=locator)
+        self.scopes = {**self.scopes, self.config: scope}
+
+    def _start(self, ledger: Ledger, span: Span | None) -> None:
+        if self.outer is not None:
+            ledger.constraints = self.outer.request.ledger.constraints.plus(
+                ledger.constraints.rules
+            )
+        ledger.tighten(self.rules)
+        if self.config.propagate:
+            patch_thread_pools()
+        self.request = OpenRequest(self.config, ledger, self.conversation_id)
+        end_in_children(self.request)
+        self.branch = ledger.root
+        recorder = self.request.recorder
+        recorder.open(self.trace_context, span)
+        self.trace_context = recorder.workflow.context if recorder.workflow else None
+        for probe in PROBES:
+            probe.opened(self.request)
+
+    def finish(self, error: BaseException | None, last: AgentTurn | None = None) -> None:
+        """Leave, raising a trip that ``error`` hides. ``last`` is the agent that it ended with."""
+        if self.position is None:
+            self.request.release(error)
+        else:
+            self.request.ledger.close_branch(self.position, last or self.branch.tip.turn)
+            if self._caller is not None:
+                self._caller.moved(self.config)
+        self.request.surface(error)

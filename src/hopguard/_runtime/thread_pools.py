@@ -1,0 +1,60 @@
+"""Carries a request into ``ThreadPoolExecutor``, which unlike asyncio copies no context."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import context as otel
+
+from hopguard._runtime.context import SCOPES, Scopes, enter, leave, owner
+
+
+@functools.cache
+def patch_thread_pools() -> None:
+    """Called when the first request opens. Work submitted outside a request is untouched."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    original: Callable[..., Any] = ThreadPoolExecutor.submit
+
+    @functools.wraps(original)
+    def submit(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Only our own state and the trace go along: the app's other variables stay its business.
+        work = _Submission()
+        scopes = {
+            config: scope.fork(work)
+            for config, scope in SCOPES.get().items()
+            if config.propagate and not scope.request.ended
+        }
+        if scopes:
+            fn = functools.partial(work.run, scopes, otel.get_current(), fn)
+        return original(self, fn, *args, **kwargs)
+
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
+
+
+class _Submission:
+    """One submission."""
+
+    _done = False
+
+    def done(self) -> bool:
+        return self._done
+
+    def run(
+        self,
+        scopes: Scopes,
+        trace: otel.Context,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        me = owner()
+        entered = enter({config: scope.moved_to(me) for config, scope in scopes.items()}, trace)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            self._done = True
+            leave(entered)

@@ -1,0 +1,1 @@
+"""The decisions that all adapters share. `hopguard.adapters` exports its public names."""

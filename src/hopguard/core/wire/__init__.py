@@ -1,0 +1,1 @@
+"""A ledger as plain data, for envelopes and replies."""

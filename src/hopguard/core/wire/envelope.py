@@ -1,0 +1,179 @@
+"""A ledger as plain data, and back again. docs/envelope.md describes the format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from hopguard.core import errors
+from hopguard.core.constraints import Rule, canonical
+from hopguard.core.errors import Violation
+from hopguard.core.ledger import Ledger
+from hopguard.core.paths import Repeats
+from hopguard.core.policy import Policy
+from hopguard.core.turns import AgentStart, AgentTurn, Branch, CallPosition, Hop, PendingHandoff
+from hopguard.core.wire import parts
+from hopguard.core.wire.parts import Data
+
+_LIMITS = ("max_hops", "max_total_hops", "max_repeats")
+_FACTS = (
+    *("summary", "rule", "sender", "receiver", "hop", "path"),
+    *("trace_id", "constraint_ids", "tool", "ping_pong"),
+)
+_LONGEST_MESSAGE = 2000  # a reply is a header, and a message may quote a reason of any length
+
+
+class BranchState(NamedTuple):
+    """Where a request stands on one branch."""
+
+    inside: AgentTurn | None  # the agent that is running
+    after: AgentTurn | None  # the last one that finished
+    waiting: list[PendingHandoff]
+    repeats: Repeats
+
+
+def branch_state(
+    ledger: Ledger, position: CallPosition, *, every_pending: bool = False
+) -> BranchState:
+    """A call takes along the last agent's handoffs. Those of other branches stay here."""
+    branch, after = position.branch, position.tip.turn
+    with ledger.lock:
+        handoffs = parts.pending_in(ledger, branch)
+    waiting = [pending for pending in handoffs if every_pending or pending.sender is after]
+    return BranchState(branch.within, after, waiting, branch.repeats)
+
+
+def save(ledger: Ledger, at: BranchState, *, pause: bool) -> Data:
+    """After a ``pause`` the same agent may run again, so it keeps what its sender told it."""
+    with ledger.lock:
+        return {
+            "text": ledger.text,
+            "earlier": list(ledger.earlier),
+            "constraints": [rule.record for rule in ledger.constraints.rules],
+            "limits": {name: getattr(ledger, name) for name in _LIMITS},
+            "total": ledger.total,
+            "inside": at.inside and parts.save_turn(ledger, at.inside, message=pause),
+            **save_progress(ledger, at, pause=pause),
+        }
+
+
+def save_progress(ledger: Ledger, at: BranchState, *, pause: bool = False) -> Data:
+    """Save the fields that an envelope and a reply share."""
+    return {
+        "longest": ledger.longest and parts.save_node(ledger.longest),
+        "depth": ledger.depth,
+        "after": at.after and parts.save_turn(ledger, at.after, message=pause),
+        "waiting": [parts.save_pending(ledger, pending, at.after) for pending in at.waiting],
+        "repeats": parts.save_repeats(at.repeats),
+        "observed": sorted(ledger.observed),
+        "tripped": ledger.tripped and save_violation(ledger.tripped),
+    }
+
+
+def load_progress(
+    ledger: Ledger, data: Data, after: AgentTurn | None, position: CallPosition
+) -> list[PendingHandoff]:
+    """Enter what `save_progress` saved, but for ``after`` and ``tripped``. Returns the handoffs."""
+    if data["longest"]:
+        longest = ledger.retrace(**data["longest"])
+        if ledger.longest is None or longest.hop > ledger.longest.hop:
+            ledger.longest = longest
+    ledger.depth = max(ledger.depth, data["depth"])
+    ledger.observed.update(data["observed"])
+    parts.load_repeats(position.branch.repeats, data["repeats"])
+    waiting = ledger.waiting_in(position.branch)
+    handoffs = [parts.load_pending(ledger, saved, after, position) for saved in data["waiting"]]
+    for pending in handoffs:
+        waiting.setdefault(pending.hop.node.agent if pending.hop else None, []).append(pending)
+    return handoffs
+
+
+def load_rules(ledger: Ledger, records: Iterable[Data]) -> None:
+    # Those that this side has too are compiled already.
+    ledger.tighten([Rule(r) for r in records if canonical(r) not in ledger.constraints.keys])
+
+
+def save_violation(error: Violation) -> Data:
+    known = (kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+    return {
+        "type": next(known).__name__,
+        "message": str(error) if len(str(error)) <= _LONGEST_MESSAGE else error.summary,
+        **{name: getattr(error, name) for name in _FACTS},
+    }
+
+
+def load_violation(ledger: Ledger, data: Data, *, trips: bool) -> Violation:
+    """Enter a violation that another process has already recorded."""
+    kind = getattr(errors, data["type"], None)
+    if not (isinstance(kind, type) and issubclass(kind, Violation)):
+        kind = Violation  # one that a later release added
+    error = kind(data["message"], mode=ledger.policy.mode, **{name: data[name] for name in _FACTS})
+    ledger.violations.append(error)
+    if trips and error.mode == "enforce" and ledger.tripped is None:
+        ledger.tripped = error
+    return error
+
+
+class ContinuedLedger(Ledger):
+    """A ledger that another process began. The stricter limits hold, and all the constraints.
+
+    With ``called``, an agent that was running there is waiting for this side, so agents that start
+    here are its delegations. Without it that agent has paused, and they follow it.
+    """
+
+    def __init__(self, policy: Policy, data: Data, *, called: bool, tag: Any = None) -> None:
+        super().__init__(policy, data["text"], data["earlier"])
+        load_rules(self, data["constraints"])
+        self.received = self.constraints
+        for name in _LIMITS:
+            limits = (getattr(self, name), data["limits"][name])
+            setattr(self, name, min((n for n in limits if n is not None), default=None))
+        self.total = self.received_total = data["total"]
+        inside = data["inside"] and parts.load_turn(self, data["inside"], CallPosition(self.root))
+        if inside:
+            inside.tag = tag
+        self.root = _Trunk(self.root.repeats, inside if called else None)
+        after = data["after"] and parts.load_turn(self, data["after"], CallPosition(self.root))
+        if start := after if called else inside or after:
+            self.root.move(start)
+        self.last: AgentTurn | None = None  # of the agents that this side's own code called
+        self.offered = load_progress(self, data, after, CallPosition(self.root))
+        if data["tripped"]:
+            load_violation(self, data["tripped"], trips=True)
+
+    def arrive(
+        self, agent: str, position: CallPosition, call: AgentStart
+    ) -> tuple[AgentTurn, Hop | None, list[Violation]]:
+        turn, hop, violations = super().arrive(agent, position, call)
+        turn.first = False  # whatever it was told came from the other side, not from the user
+        return turn, hop, violations
+
+    def end(self, turn: AgentTurn, *, failed: bool) -> None:
+        super().end(turn, failed=failed)
+        if turn.position.branch.within is self.root.within:
+            self.last = turn
+
+    def ending(self) -> BranchState:
+        """Return where this side's work has left the request, whichever thread did it."""
+        with self.lock:
+            after = self.last or self.root.tip.turn
+            waiting = [o for o in parts.pending_in(self, self.root) if o.sender is after]
+            repeats = self.last.repeats if self.last else self.root.repeats
+            return BranchState(self.root.within, after, waiting, repeats)
+
+    def onward(self) -> BranchState:
+        """Return the start of what follows this side's work, as the next task of a chain does."""
+        at = self.ending()
+        return at._replace(inside=None) if self.last else at
+
+
+class _Trunk(Branch):
+    """A server runs an endpoint in a task or thread of its own, which is still the same line."""
+
+    __slots__ = ()
+
+    def fork(self, after: AgentTurn | None) -> Branch:
+        branch = super().fork(after)
+        for said, count in self.repeats.said().items():
+            branch.repeats.add(said, count)
+        return branch

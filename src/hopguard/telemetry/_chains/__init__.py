@@ -1,0 +1,1 @@
+"""Assembling spans into chains, and drawing those in a terminal."""

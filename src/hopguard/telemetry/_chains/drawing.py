@@ -1,0 +1,141 @@
+"""Draws a chain. Import this only where something is printed: it loads rich."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from itertools import groupby
+from typing import IO
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+from rich.tree import Tree
+
+from hopguard.telemetry._chains.chain import GUARD_ERRORS, Chain, Step
+
+LONGEST_TEXT = 400
+DEEPEST_LEVEL = 8  # below this, steps are not indented further, so that they fit a terminal
+
+_OUTCOME_STYLES = {"finished": "green", "stopped": "bold red", "failed": "red"}
+_APPROVALS = {
+    "approved": "approved",
+    "refused": "approval refused",
+    "timeout": "approval timed out",
+    "error": "the approver failed",
+    "no_approver": "no approver",
+}
+
+
+def console(file: IO[str] | None = None, *, stderr: bool = False) -> Console:
+    """A console on which a string is never read as markup or an emoji code."""
+    return Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def show(out: Console, *parts: RenderableType) -> None:
+    """Prints without the spaces with which rich pads a table's lines."""
+    for part in parts:
+        for segments in out.render_lines(part, pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            out.print(line, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Spells out whatever a terminal would obey: escapes, line breaks, changes of direction."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shown(text: str, style: str = "") -> Text:
+    """Text from a span, made safe and short enough to print."""
+    cut = "..." if len(text) > LONGEST_TEXT else ""
+    return Text(printable(text[:LONGEST_TEXT]) + cut, style=style)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def draw(chain: Chain, *, ends: int | None = None) -> Tree:
+    """With `ends`, draws only that many steps at each end, and those that broke a rule."""
+    parents = [Tree(_headline(chain), guide_style="dim")]
+    for row, run in groupby(_rows(chain, ends)):
+        times = sum(1 for _ in run)
+        if row is None:
+            parents[0].add(Text(f"... {counted(times, 'more step')}", "dim"))
+            del parents[1:]
+            continue
+        level, step = row
+        label = _words(_describe(step))
+        if times > 1:
+            label.append(f"  x{times}", "dim")
+        level = min(level, DEEPEST_LEVEL)
+        del parents[level + 1 :]
+        parents += parents[-1:] * (level + 1 - len(parents))  # its own parent was left out
+        parents.append(parents[-1].add(label))
+    return parents[0]
+
+
+def draw_text(chain: Chain) -> str:
+    """The drawing with no colour, for an assertion's message."""
+    out = io.StringIO()
+    Console(file=out, width=100, color_system=None, force_jupyter=False).print(draw(chain))
+    return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
+
+
+def _rows(chain: Chain, ends: int | None) -> Iterator[tuple[int, Step] | None]:
+    """Yields None for each step that is left out."""
+    middle = range(0) if ends is None else range(ends, len(chain.outline) - ends)
+    for number, (level, step) in enumerate(chain.outline):
+        yield None if number in middle and not step.violation else (level, step)
+
+
+def _words(parts: Iterator[Text]) -> Text:
+    return Text("  ").join(part for part in parts if part)
+
+
+def _headline(chain: Chain) -> Text:
+    def parts() -> Iterator[Text]:
+        path = chain.path or ("no agent" if chain.request else "no request")
+        yield shown(f"{chain.guard}: {path}" if chain.guard else path, "bold")
+        ending = Text(chain.outcome, _OUTCOME_STYLES.get(chain.outcome, "yellow"))
+        if request := chain.request:
+            if chain.outcome == "failed" and request.error:
+                ending += shown(f" with {request.error}")
+            ending.append(f" after {counted(request.hops, 'hop')}")
+        yield ending
+        if chain.request and chain.request in chain.violations:
+            yield _verdict(chain.request)
+
+    return _words(parts())
+
+
+def _describe(step: Step) -> Iterator[Text]:
+    if step.kind == "agent":
+        yield shown(step.name, "bold cyan")
+        if step.verbatim in ("restored", "missing"):
+            yield Text(f"request {step.verbatim}", "yellow")
+    elif step.kind == "handoff":
+        verb = "delegates to " if step.delegation else "hands to "
+        yield Text.assemble(verb, shown(step.name or "the next agent", "cyan"))
+        if step.hop is not None:
+            yield Text(f"hop {step.hop}{', fixed step' if step.fixed else ''}", "dim")
+    else:
+        yield Text.assemble("calls ", shown(step.name, "bold"))
+        if step.approval:
+            style = "green" if step.approval == "approved" else "yellow"
+            yield shown(_APPROVALS.get(step.approval, step.approval), style)
+    if step.violation:
+        yield _verdict(step)
+    elif step.failed and step.error not in GUARD_ERRORS:  # that is drawn where it was raised
+        yield shown(f"raised {step.error}" if step.error else "failed", "red")
+    if step.ping_pong and step.kind == "handoff" and step.violation != "ping_pong":
+        yield Text("possible ping-pong", "yellow")
+
+
+def _verdict(step: Step) -> Text:
+    rule = step.violation + (f" ({', '.join(step.constraints)})" if step.constraints else "")
+    return (
+        shown(f"REFUSED {rule}", "bold red")
+        if step.refused
+        else shown(f"OBSERVED {rule}", "yellow")
+    )
