@@ -10,8 +10,9 @@ from opentelemetry import context as otel
 
 from hopguard._callables import signatures
 from hopguard._callables.signatures import ABSENT, Args, Kwargs, Slot
+from hopguard._callables.stepping import RUNNERS
 from hopguard._runtime.agent import ActiveAgent, start_agent
-from hopguard._runtime.calls import RUNNERS, GuardedCall
+from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import (
     SCOPES,
@@ -98,7 +99,7 @@ class DecoratedAgent:
         itself = root == "self" and not inspect.isroutine(self.fn) and not self.is_method
         self._name_from = None if itself else Slot(self.signature, root, "name_from"), rest
 
-    def register(self) -> None:
+    def register(self, catalog: AgentCatalog) -> None:
         """Make the agent known. Its limits hold for its name; the rest stay with this function."""
         config = self.config
         if self._name_from is None:
@@ -116,14 +117,16 @@ class DecoratedAgent:
                     or signatures.doc_of(self.fn),
                 ),
             )
-        sites = config.sites.setdefault(self.name, [])
+        namesakes = catalog.setdefault(self.name, [])
         same = [
-            s for s in sites if s.fn is self.fn and [*map(id, s.bound)] == [*map(id, self.bound)]
+            s
+            for s in namesakes
+            if s.fn is self.fn and [*map(id, s.bound)] == [*map(id, self.bound)]
         ]
-        if sites and (clash := self.clash_with(sites[0])):
+        if namesakes and (clash := self.clash_with(namesakes[0])):
             logger.warning("%s", clash)
         # Two are enough to show a clash. Keeping more would leak agents made for each request.
-        sites[:] = [*(decorated for decorated in sites[:1] if decorated not in same), self]
+        namesakes[:] = [*(decorated for decorated in namesakes[:1] if decorated not in same), self]
 
     def clash_with(self, other: DecoratedAgent) -> str | None:
         """Say so if two methods have become one agent only because they have the same name."""
@@ -160,6 +163,10 @@ class DecoratedAgent:
         full = self._full.bind_partial()
         full.arguments.update(bound.arguments, **dict.fromkeys(self._packages, package))
         return full.args, full.kwargs
+
+
+# The decorated agents by name. A second entry means that two functions have taken it.
+AgentCatalog = dict[str, list[DecoratedAgent]]
 
 
 class AgentCall(GuardedCall, AgentStart):
@@ -230,10 +237,10 @@ class AgentCall(GuardedCall, AgentStart):
             entry = self._open_request(name, prompt)
             request, position = entry.request, CallPosition(entry.branch)
         running = self._locator.body_of(name) if self._locator else None
-        if running is not None and not running.ended and not running.tag.wrapped:
+        if running is not None and not running.turn.ended and not running.wrapped:
             # An adapter has started this very agent, and will end it.
             request.check()
-            self.active = active = running.tag
+            self.active = active = running
             self._borrowed = active.wrapped = True
         else:
             self.own, self.task = decorated.rules, prompt if isinstance(prompt, str) else ""

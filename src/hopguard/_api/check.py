@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from hopguard._api.agent import AgentCatalog
 from hopguard._runtime.config import GuardConfig
 from hopguard.core.constraints import matches
 from hopguard.core.policy import Policy
@@ -23,13 +24,13 @@ class Finding:
         return self.message
 
 
-def check(config: GuardConfig, tools: Iterable[str]) -> list[Finding]:
+def check(config: GuardConfig, catalog: AgentCatalog, tools: set[str]) -> list[Finding]:
     return [
-        *_tools(config.policy, {*config.tools, *tools}),
+        *_tools(config.policy, tools),
         *_routes(config.policy, config.fallback),
-        *_prompts(config),
+        *_prompts(config.policy, catalog),
         *_approvals(config),
-        *_names(config),
+        *_names(config.policy, catalog),
     ]
 
 
@@ -80,10 +81,9 @@ def _routes(policy: Policy, fallback: str | None) -> Iterator[Finding]:
         yield Finding("route_to_nobody", fallback, f"The fallback {fallback!r} is no agent.")
 
 
-def _prompts(config: GuardConfig) -> Iterator[Finding]:
-    policy = config.policy
-    for name, sites in config.sites.items():
-        for decorated in sites:
+def _prompts(policy: Policy, catalog: AgentCatalog) -> Iterator[Finding]:
+    for name, namesakes in catalog.items():
+        for decorated in namesakes:
             if decorated.prompt is None and policy.verbatim_for(name, decorated.rules) != "off":
                 subject = name or getattr(decorated.fn, "__name__", "name_from")
                 message = (
@@ -100,9 +100,8 @@ def _approvals(config: GuardConfig) -> Iterator[Finding]:
             yield Finding("no_approver", id_, f"Constraint {id_} needs Guard(approver=...).")
 
 
-def _names(config: GuardConfig) -> Iterator[Finding]:
-    policy = config.policy
-    for name, (first, *others) in config.sites.items():
+def _names(policy: Policy, catalog: AgentCatalog) -> Iterator[Finding]:
+    for name, (first, *others) in catalog.items():
         for clash in filter(None, (decorated.clash_with(first) for decorated in others)):
             yield Finding("agent_name", name, clash)
 
@@ -111,9 +110,9 @@ def _names(config: GuardConfig) -> Iterator[Finding]:
         return (rules.tools, rules.hands_to, rules.accepts) != (None, None, None)
 
     # Limits on a misspelt name leave the real agent free.
-    free = [name for name in config.sites if not has_limits(name)]
+    free = [name for name in catalog if not has_limits(name)]
     for name in filter(has_limits, policy.declared):
-        if name not in config.sites and not matches(name, policy.patterns):
+        if name not in catalog and not matches(name, policy.patterns):
             for close in difflib.get_close_matches(name, free, n=1, cutoff=0.85):
                 message = f"Rules are set for {name!r}, and none for {close!r}. Is that a slip?"
                 yield Finding("agent_name", name, message)

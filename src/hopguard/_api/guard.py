@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from hopguard._api import loop
-from hopguard._api.agent import DecoratedAgent
+from hopguard._api.agent import AgentCatalog, DecoratedAgent
+from hopguard._api.loop import AgentLoop
 from hopguard._api.request import RequestBlock
 from hopguard._api.tool import DecoratedTool
 from hopguard._api.workflow import DecoratedWorkflow
@@ -103,10 +103,12 @@ class Guard:
             fallback=fallback,
             **callbacks,
         )
+        self._agents: AgentCatalog = {}
+        self._tools: set[str] = set()
         if keys or store is not None:
-            from hopguard._remote import Sealer
+            from hopguard._remote.sealing import give_keys
 
-            self._config.sealer = Sealer(keys, store)
+            give_keys(self._config, keys, store)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Guard:
@@ -161,7 +163,7 @@ class Guard:
             if isinstance(inner, DecoratedAgent) and inner.config is self._config:
                 function, options = inner.fn, {**inner.options, **given}  # guard it once
             decorated = DecoratedAgent(self._config, function, bound_to, options)
-            decorated.register()
+            decorated.register(self._agents)
             return decorated
 
         return _decorate(fn, decorate)
@@ -174,7 +176,13 @@ class Guard:
 
     def tool(self, fn: Any = None, /, *, name: str | None = None) -> Any:
         """Gate a tool: its body runs only if no constraint forbids the call."""
-        return _decorate(fn, lambda function, _: DecoratedTool(self._config, function, name))
+
+        def decorate(function: Any, bound_to: Any) -> DecoratedTool:
+            decorated = DecoratedTool(self._config, function, name)
+            self._tools.add(decorated.name)
+            return decorated
+
+        return _decorate(fn, decorate)
 
     @overload
     def workflow(self, fn: None = None, /, *, prompt: str | None = None) -> Callable[[F], F]: ...
@@ -210,9 +218,9 @@ class Guard:
 
     def resume(self, token: str, max_age: float = 86400) -> RequestBlock:
         """Continue the request that ``request.snapshot()`` saved."""
-        from hopguard._remote import resume
+        from hopguard._remote.snapshots import resume
 
-        return resume(self._config, token, max_age)
+        return RequestBlock(resume(self._config, token, max_age))
 
     def run(
         self,
@@ -222,7 +230,7 @@ class Guard:
         constraints: Iterable[ConstraintLike] = (),
     ) -> Any:
         """Call ``agent(text)``, follow each handoff, and return the first result that isn't one."""
-        return loop.run(self._config, agent, text, constraints)
+        return AgentLoop(self._config, self._agents, agent, text, constraints).run()
 
     def arun(
         self,
@@ -232,7 +240,7 @@ class Guard:
         constraints: Iterable[ConstraintLike] = (),
     ) -> Coroutine[Any, Any, Any]:
         """Like `run`, to be awaited. The agents may be sync or async."""
-        return loop.run_async(self._config, agent, text, constraints)
+        return AgentLoop(self._config, self._agents, agent, text, constraints).run_async()
 
     def transfer_tools(self, sender: str) -> list[TransferTool]:
         """Return a ``transfer_to_<name>`` tool for each other agent that ``sender`` may pick."""
@@ -251,7 +259,7 @@ class Guard:
         """List mistakes in the set-up. ``tools`` names those that no decorator does."""
         from hopguard._api.check import check
 
-        return check(self._config, rules.names("tools", tools))
+        return check(self._config, self._agents, {*self._tools, *rules.names("tools", tools)})
 
     def routes(self) -> list[tuple[str, str]]:
         """List the sender and receiver of each handoff that the rules allow."""
@@ -267,7 +275,9 @@ class Guard:
         return self
 
     def __repr__(self) -> str:
-        return f"<Guard {self.name!r} max_hops={self._config.policy.max_hops} mode={self.mode}>"
+        return (
+            f"<Guard {self.name!r} max_hops={self._config.policy.limits.max_hops} mode={self.mode}>"
+        )
 
 
 def _decorate(fn: Any, decorate: Callable[[Any, Any], Any]) -> Any:

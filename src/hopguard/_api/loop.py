@@ -6,15 +6,14 @@ import inspect
 from collections.abc import Coroutine, Iterable
 from typing import Any
 
-from hopguard._api.agent import AgentCall, DecoratedAgent
+from hopguard._api.agent import AgentCall, AgentCatalog, DecoratedAgent
 from hopguard._api.workflow import WorkflowCall
 from hopguard._callables.proxy import decorated_of
 from hopguard._callables.signatures import Args, Kwargs, name_of
-from hopguard._runtime.agent import ActiveAgent, announce
-from hopguard._runtime.calls import run_coroutine, run_plain
+from hopguard._callables.stepping import run_coroutine, run_plain
+from hopguard._runtime.agent import AGENT_PROBES, ActiveAgent, announce
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.entry import RequestEntry
-from hopguard._runtime.probes import PROBES
 from hopguard.core import hops
 from hopguard.core.constraints import compile_rules
 from hopguard.core.errors import ConfigurationError, HopLimitExceeded, UnknownReceiver
@@ -22,29 +21,29 @@ from hopguard.core.paths import PathNode
 from hopguard.core.records import ConstraintLike
 
 
-def run(config: GuardConfig, agent: Any, text: str, constraints: Iterable[ConstraintLike]) -> Any:
-    loop = _Loop(config, agent, text, constraints)
-    return run_plain(WorkflowCall(loop.entry, (), {}), loop.run)
-
-
-def run_async(
-    config: GuardConfig, agent: Any, text: str, constraints: Iterable[ConstraintLike]
-) -> Coroutine[Any, Any, Any]:
-    loop = _Loop(config, agent, text, constraints)
-    return run_coroutine(WorkflowCall(loop.entry, (), {}), loop.run_async)
-
-
-class _Loop:
+class AgentLoop:
     def __init__(
-        self, config: GuardConfig, agent: Any, text: str, constraints: Iterable[ConstraintLike]
+        self,
+        config: GuardConfig,
+        catalog: AgentCatalog,
+        agent: Any,
+        text: str,
+        constraints: Iterable[ConstraintLike],
     ) -> None:
         self._config = config
+        self._catalog = catalog
         self.entry = RequestEntry(config, text, rules=compile_rules(constraints), join=True)
         self._next: tuple[Any, str] | None = agent, text
         self._last: ActiveAgent | None = None
         self._fell_back = False
 
     def run(self) -> Any:
+        return run_plain(WorkflowCall(self.entry, (), {}), self._loop)
+
+    def run_async(self) -> Coroutine[Any, Any, Any]:
+        return run_coroutine(WorkflowCall(self.entry, (), {}), self._loop_async)
+
+    def _loop(self) -> Any:
         result = None
         while self._next is not None:
             decorated, call = self._call(*self._next)
@@ -66,7 +65,7 @@ class _Loop:
                 self._fall_back(call, error)
         return result
 
-    async def run_async(self) -> Any:
+    async def _loop_async(self) -> Any:
         result = None
         while self._next is not None:
             decorated, call = self._call(*self._next)
@@ -86,7 +85,7 @@ class _Loop:
         if decorated.kind in ("generator", "async_generator"):
             _refuse_generator(decorated)
         args, kwargs = _arguments(decorated, bound, text)
-        for probe in PROBES:
+        for probe in AGENT_PROBES:
             probe.looping(self.entry.request, decorated.name)
         return decorated, AgentCall(decorated, args, kwargs)
 
@@ -104,10 +103,10 @@ class _Loop:
                 f"guard.run takes an agent's name or a function under this guard's "
                 f"@guard.agent, and {name_of(agent)!r} is neither."
             )
-        sites = config.sites.get(agent, []) if agent else []
-        if len(sites) == 1:
-            return sites[0], sites[0].bound
-        if sites:
+        namesakes = self._catalog.get(agent, []) if agent else []
+        if len(namesakes) == 1:
+            return namesakes[0], namesakes[0].bound
+        if namesakes:
             raise ConfigurationError(
                 f"Two different functions are both the agent {agent!r}, so guard.run can't tell "
                 "which to call. Give one of them another name=."

@@ -7,13 +7,13 @@ import json
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from hopguard._api.guard import Guard
 from hopguard.core.errors import ConfigurationError, Mode
 from hopguard.core.policy import Verbatim
 from hopguard.core.records import Constraint
@@ -24,6 +24,13 @@ else:
     import tomli as tomllib
 
 MAX_BYTES = 10_000_000
+
+
+class _Declares(Protocol):
+    def declare(self, name: str) -> None: ...
+
+
+G = TypeVar("G", bound=_Declares)  # a Guard, which is the one that imports this module
 
 
 class _Table(BaseModel):
@@ -66,7 +73,7 @@ class PolicyFile(_Table):
     agents: dict[str, Agent] = {}
 
 
-def load(cls: type[Guard], path: str | os.PathLike[str], overrides: dict[str, Any]) -> Guard:
+def load(cls: Callable[..., G], path: str | os.PathLike[str], overrides: dict[str, Any]) -> G:
     try:
         if Path(path).stat().st_size > MAX_BYTES:
             raise ValueError(f"a policy file may have at most {MAX_BYTES:,} bytes")
@@ -88,7 +95,7 @@ def load(cls: type[Guard], path: str | os.PathLike[str], overrides: dict[str, An
     raise ConfigurationError(f"{os.fspath(path)}: {cause}")
 
 
-def _build(cls: type[Guard], options: dict[str, Any], overrides: dict[str, Any]) -> Guard:
+def _build(cls: Callable[..., G], options: dict[str, Any], overrides: dict[str, Any]) -> G:
     PolicyFile.model_validate(options)
     agents = options.pop("agents", {})
     options.update(overrides)

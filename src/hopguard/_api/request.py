@@ -18,8 +18,8 @@ class Request:
 
     __slots__ = ("_request",)
 
-    def __init__(self, request: OpenRequest) -> None:
-        self._request = request
+    def __init__(self, session: OpenRequest) -> None:
+        self._request = session
 
     @property
     def text(self) -> str:
@@ -57,7 +57,7 @@ class Request:
 
     def snapshot(self) -> str:
         """Return the ledger as one encrypted string, for ``guard.resume``."""
-        from hopguard._remote import snapshot
+        from hopguard._remote.snapshots import snapshot
 
         return snapshot(self._request)
 

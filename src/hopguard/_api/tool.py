@@ -16,7 +16,8 @@ from hopguard._callables.signatures import (
     namespace_of,
     signature_of,
 )
-from hopguard._runtime.calls import RUNNERS, UNFINISHED, GuardedCall, follow
+from hopguard._callables.stepping import RUNNERS, UNFINISHED, follow
+from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import SCOPES, Scope, owner, refresh, take_position
 from hopguard._runtime.request import OpenRequest, outside, report_no_request
@@ -43,7 +44,6 @@ class DecoratedTool:
         self.bind = Binder(signature_of(fn), namespace_of(fn))
         self._plain = kind_of(fn) == "plain"
         self._run = RUNNERS[kind_of(fn)]
-        config.tools.add(self.name)
 
     def invoke(self, args: Args, kwargs: Kwargs) -> Any:
         scope = SCOPES.get().get(self.config)
@@ -59,8 +59,8 @@ class DecoratedTool:
         ):
             return self._run(ToolCall(self, scope, args, kwargs), self.fn)
         # The short way, which most calls take: all that is left to do is the span.
-        if ledger.max_repeats:
-            take_position(scope)[0].branch.repeats.tool_ran()
+        if ledger.limits.max_repeats:
+            ledger.tool_ran(take_position(scope)[0].branch.repeats)
         if recorder.tracer is not None:
             handle = recorder.tool(self.name, turn, otel.get_current())
         token = None if handle is None else otel.attach(handle.context)
@@ -139,23 +139,19 @@ class ToolCall(GuardedCall):
         self._handle = gated.handle
         if gated.handle is not None:
             self.trace_context = gated.handle.context
-        if self._scope is not None and gated.request.ledger.max_repeats:
-            self._scope.branch.repeats.tool_ran()
+        if self._scope is not None:
+            gated.request.ledger.tool_ran(self._scope.branch.repeats)
 
     def _claim(self, request: OpenRequest, scope: Scope) -> bool:
         """Take up an adapter's clearance for this very call. Each is good for one."""
         request.check()
         with request.ledger.lock:
-            for gated in request.cleared:
-                ours = gated.turn is scope.turn() or (scope.locator and not scope.locator.exact)
-                if (
-                    ours
-                    and self._decorated.name in (gated.tool, *gated.aliases)
-                    and self._has(gated.args)
-                ):
-                    request.cleared.remove(gated)
-                    if gated.handle is not None:
-                        self.trace_context = gated.handle.context
+            for cleared in request.cleared:
+                ours = cleared.turn is scope.turn() or (scope.locator and not scope.locator.exact)
+                if ours and self._decorated.name in cleared.names and self._has(cleared.args):
+                    request.cleared.remove(cleared)
+                    if cleared.handle is not None:
+                        self.trace_context = cleared.handle.context
                     return True
         return False
 

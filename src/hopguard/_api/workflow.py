@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hopguard._callables.signatures import ABSENT, Args, Kwargs, kind_of, prompt_slot, signature_of
-from hopguard._runtime.calls import RUNNERS, GuardedCall
+from hopguard._callables.stepping import RUNNERS
+from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.entry import RequestEntry
 from hopguard.core.errors import ConfigurationError

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hopguard._remote.continuing import continue_request, pack, reject, scopes_without, sealer_of
+from hopguard._remote.continuing import continue_request, pack, reject, scopes_without
 from hopguard._remote.sealing import (
     MAX_HEADER,
     Opened,
@@ -18,6 +18,7 @@ from hopguard._remote.sealing import (
     Sealer,
     StoreUnavailable,
     digest_of,
+    sealer_of,
 )
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import enter, leave, open_scope, take_position

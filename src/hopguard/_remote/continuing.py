@@ -9,36 +9,18 @@ from opentelemetry import context as otel
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from hopguard._remote.sealing import Opened, Rejected, Sealer
+from hopguard._remote.sealing import Opened, Rejected
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import SCOPES, Scopes
 from hopguard._runtime.entry import RequestEntry
 from hopguard._runtime.request import OpenRequest, outside
-from hopguard.core.errors import ConfigurationError, Violation
+from hopguard.core.errors import Violation
 from hopguard.core.policy import require
 from hopguard.core.wire import envelope
 from hopguard.core.wire.envelope import BranchState, ContinuedLedger
 from hopguard.core.wire.parts import Data
 
 _TRACE = TraceContextTextMapPropagator()
-
-
-class _Elsewhere:
-    """The tag of an agent that runs in another process."""
-
-    package = None
-    trace_context = None
-
-
-def sealer_of(config: GuardConfig) -> Sealer:
-    if config.sealer is None:
-        raise ConfigurationError(
-            "A request can leave its process only if the guard has keys: Guard(keys=[key]). "
-            "An app that is one service needs only @guard.workflow. "
-            "Make one with cryptography.fernet.Fernet.generate_key(), and give it to both sides."
-        )
-    sealer: Sealer = config.sealer
-    return sealer
 
 
 def check_max_age(max_age: object) -> None:
@@ -70,14 +52,14 @@ def continue_request(
     data = opened.data
     if data["kind"] != "request":
         raise Rejected("unreadable")
-    ledger = ContinuedLedger(config.policy, data, called=called, tag=_Elsewhere)
+    ledger = ContinuedLedger(config.policy, data, called=called)
     # A server's task may have inherited the scope of the request before it on that connection.
     scopes = scopes_without(config) if called else None
     entry = RequestEntry(config, "", (), (), data["conversation_id"], join=False, scopes=scopes)
     entry.position = None  # under another envelope too, this is a request of its own
     parent = _TRACE.extract(data["trace"], otel.get_current())
     if (ids := trace.get_current_span(parent).get_span_context()).is_valid:
-        ledger.trace_id = trace.format_trace_id(ids.trace_id)
+        ledger.set_trace(trace.format_trace_id(ids.trace_id))
     entry.trace_context = parent
     entry.begin(ledger=ledger)
     entry.request.sticky = True

@@ -11,7 +11,9 @@ import re
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+from hopguard._runtime.config import GuardConfig
 from hopguard.core.errors import ConfigurationError, EnvelopeRejected
 from hopguard.core.wire.parts import Data
 
@@ -134,6 +136,23 @@ class Sealer:
                 f"This envelope is too big for a header, and Guard(store=...) failed to {command} "
                 f"it ({type(error).__name__}). Check that Redis is up."
             ) from error
+
+
+_SEALERS: WeakKeyDictionary[GuardConfig, Sealer] = WeakKeyDictionary()
+
+
+def give_keys(config: GuardConfig, keys: Sequence[str | bytes], store: Any) -> None:
+    _SEALERS[config] = Sealer(keys, store)
+
+
+def sealer_of(config: GuardConfig) -> Sealer:
+    if config not in _SEALERS:
+        raise ConfigurationError(
+            "A request can leave its process only if the guard has keys: Guard(keys=[key]). "
+            "An app that is one service needs only @guard.workflow. "
+            "Make one with cryptography.fernet.Fernet.generate_key(), and give it to both sides."
+        )
+    return _SEALERS[config]
 
 
 def digest_of(token: str) -> str:

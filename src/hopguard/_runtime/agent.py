@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
-from hopguard._runtime.callbacks import ask, ask_async
-from hopguard._runtime.config import watch
-from hopguard._runtime.probes import PROBES
-from hopguard._runtime.request import OpenRequest
+from hopguard._runtime.callbacks import ask, ask_async, watch
+from hopguard._runtime.request import REQUEST_PROBES, OpenRequest
 from hopguard.core import carried, prompts
 from hopguard.core.errors import Violation
 from hopguard.core.handoffs import copy_containers
@@ -23,14 +21,22 @@ from hopguard.telemetry import _names as names
 from hopguard.telemetry._failures import log_failure
 
 
-class _Ended(NamedTuple):
-    """The tag of a turn that has ended. Its next handoff's span still needs a parent."""
+class AgentProbe:
+    """Disturbs every agent in the process, for the pytest plugin. Override what you need."""
 
-    trace_context: Context | None
-    package: None = None
+    def looping(self, request: OpenRequest, agent: str) -> None:
+        """``guard.run`` is about to call an agent, and will follow its handoff."""
+
+    def handoff(self, sender: ActiveAgent, handoff: Handoff | None) -> Handoff | None:
+        """Return what the checks see in place of an agent's handoff, or of its having none."""
+        return handoff
+
+    def prompt(self, receiver: ActiveAgent, prompt: Any) -> Any:
+        """Return what an agent is given, before the checks, in place of its prompt."""
+        return prompt
 
 
-_UNTRACED = _Ended(None)
+AGENT_PROBES: list[AgentProbe] = []
 
 
 class ActiveAgent:
@@ -63,7 +69,6 @@ class ActiveAgent:
         self._verbatim = "unchecked"
         self.echoes = turn.own.echo or request.config.policy.rules(turn.agent).echo
         self.handle = request.recorder.agent(turn, parent, span)
-        turn.tag = self
         if violations:
             try:
                 request.report(violations, self.handle)
@@ -75,7 +80,7 @@ class ActiveAgent:
     @property
     def package(self) -> HandoffPackage:
         if self._package is None:
-            self._package = self.request.ledger.package(self.turn)
+            self._package = self.request.ledger.package_of(self.turn)
         return self._package
 
     @property
@@ -84,7 +89,7 @@ class ActiveAgent:
 
     def read(self, prompt: Any, instructions: str = "", received: int | None = None) -> Any:
         """Check what the agent is about to read, and return what it is to read instead."""
-        for probe in PROBES:
+        for probe in AGENT_PROBES:
             prompt = probe.prompt(self, prompt)
         seen, status, violations = prompts.review(
             self.request.ledger, self.turn, prompt, instructions, received
@@ -119,11 +124,11 @@ class ActiveAgent:
     def _check_echo(self, answer: Any) -> None:
         turn = self.turn
         violations = carried.check_echo(answer, turn.constraints, turn.agent)
-        entered = self.request.ledger.record(violations, turn.sender, turn.agent, turn.node)
-        self.request.report(entered, self.handle)
+        recorded = self.request.ledger.record(violations, turn.sender, turn.agent, turn.node)
+        self.request.report(recorded, self.handle)
 
     def hand_off(self, handoff: Handoff | None, reachable: Collection[str] | None = None) -> None:
-        for probe in PROBES:
+        for probe in AGENT_PROBES:
             handoff = probe.handoff(self, handoff)
         request = self.request
         if handoff is None or request.ended:
@@ -157,7 +162,6 @@ class ActiveAgent:
         if not self.turn.ended:
             failed = error is not None and not isinstance(error, GeneratorExit)
             self.request.ledger.end(self.turn, failed=failed)
-            self.turn.tag = _UNTRACED if self.handle is None else _Ended(self.handle.context)
             if self.handle is not None:
                 self.handle.set(names.VERBATIM, self._verbatim)
                 self.handle.end(error)
@@ -167,20 +171,13 @@ def start_agent(
     request: OpenRequest,
     agent: str,
     position: CallPosition,
-    call: AgentStart,
+    start: AgentStart,
     parent: Context | None,
     span: Span | None = None,
 ) -> ActiveAgent:
     """Give ``agent`` control, or raise."""
     request.check()
-    ledger = request.ledger
-    turn, hop, violations = ledger.arrive(agent, position, call)
-    if not ledger.text:
-        turn.message = turn.message._replace(
-            stand_in=ledger.asked(position.branch.within) or call.stand_in
-        )
-        if hop is not None:
-            hop.message = turn.message
+    turn, hop, violations = request.ledger.arrive(agent, position, start)
     if hop is None:
         return ActiveAgent(request, turn, parent, span, violations)
     announce(request, hop, violations)
@@ -207,7 +204,7 @@ def announce(request: OpenRequest, hop: Hop, violations: Sequence[Violation]) ->
     if handle is not None:
         handle.end()
     request.recorder.hop_made(hop)
-    for probe in PROBES:
+    for probe in REQUEST_PROBES:
         probe.hop(request, hop)
     if config.on_handoff is not None:
         watch("on_handoff", config.on_handoff, _preview(request, hop))

@@ -1,4 +1,4 @@
-"""Asking the user's function, sync or async, from code that is either."""
+"""Calling the user's functions, sync or async, from code that is either."""
 
 from __future__ import annotations
 
@@ -9,9 +9,19 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from hopguard._callables.signatures import kind_of
+from hopguard.telemetry._failures import log_failure
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+
+def watch(what: str, function: Callable[[Any], Any], argument: Any) -> Any:
+    """Call a function whose failure must not reach the app."""
+    try:
+        return function(argument)
+    except Exception as error:
+        log_failure(what, error)
+        return None
 
 
 def ask(function: Callable[[Any], Any], question: Any, timeout: float | None) -> Any:

@@ -7,16 +7,15 @@ import sys
 import threading
 from contextlib import suppress
 from contextvars import Context, ContextVar, Token
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from opentelemetry import context as otel
 
+from hopguard._runtime.agent import ActiveAgent
+from hopguard._runtime.config import GuardConfig
+from hopguard._runtime.request import OpenRequest
 from hopguard.core.records import HandoffPackage
 from hopguard.core.turns import AgentTurn, Branch, BranchTip, CallPosition
-
-if TYPE_CHECKING:
-    from hopguard._runtime.config import GuardConfig
-    from hopguard._runtime.request import OpenRequest
 
 
 class AgentLocator(Protocol):
@@ -26,7 +25,7 @@ class AgentLocator(Protocol):
 
     def __call__(self) -> AgentTurn | None: ...
 
-    def body_of(self, name: str) -> AgentTurn | None:
+    def body_of(self, name: str) -> ActiveAgent | None:
         """Return the agent of this name if the code here is its own, and not one of its tools."""
 
 
@@ -65,7 +64,7 @@ class Scope:
         return Scope(self.request, self.branch, owner, self.home, self.called, self.locator)
 
 
-Scopes = dict["GuardConfig", Scope]
+Scopes = dict[GuardConfig, Scope]
 SCOPES: ContextVar[Scopes] = ContextVar("hopguard", default={})  # noqa: B039 - copied to change
 
 
@@ -86,7 +85,7 @@ def open_scope(config: GuardConfig) -> Scope | None:
 
 
 def take_position(scope: Scope) -> tuple[CallPosition, bool]:
-    """Note a call made here and now. Returns its place, and whether that is on the home branch."""
+    """Note a call made here and now. Returns its position, and whether that is at home."""
     if scope.locator is not None and (turn := scope.locator()):
         return CallPosition(turn.body), False
     me = owner()
@@ -127,7 +126,8 @@ class Caller:
     def __init__(self, task: Any, position: CallPosition) -> None:
         self._task = task
         self._tip = position.tip
-        self._token = self._MARK.set(None)
+        if sys.version_info < (3, 12):
+            self._token = self._MARK.set(None)
 
     @classmethod
     def here(cls, position: CallPosition) -> Caller | None:
@@ -139,11 +139,16 @@ class Caller:
         if me is self._task or isinstance(me, dict) or self._tip.next is None:
             return
         if me.get_loop() is self._task.get_loop():
-            # Task.get_context is new in Python 3.12. Before it, only a token leads to a context.
-            context = next(c for c in gc.get_referents(self._token) if isinstance(c, Context))
             with suppress(RuntimeError):  # an eager task runs inside its caller
-                context.run(catch_up, config, self._task)
+                self._context().run(catch_up, config, self._task)
                 self._tip.next = None
+
+    def _context(self) -> Context:
+        if sys.version_info >= (3, 12):
+            context: Context = self._task.get_context()
+            return context
+        # Before Task.get_context, only a token leads to a context.
+        return next(c for c in gc.get_referents(self._token) if isinstance(c, Context))
 
 
 Entered = tuple[Token[Scopes], Any]
@@ -164,6 +169,8 @@ def leave(entered: Entered) -> None:
 
 def current() -> HandoffPackage | None:
     """Return the running agent's package, or ``None``."""
-    turns = [s.turn() for s in SCOPES.get().values() if not s.request.ended]
-    innermost = max(filter(None, turns), key=lambda turn: turn.position.order, default=None)
-    return innermost.tag.package if innermost else None
+    found = [(turn, s) for s in SCOPES.get().values() if not s.request.ended and (turn := s.turn())]
+    if not found:
+        return None
+    turn, scope = max(found, key=lambda pair: pair[0].position.order)
+    return None if turn.ended else scope.request.ledger.package_of(turn)

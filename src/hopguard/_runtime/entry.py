@@ -19,8 +19,7 @@ from hopguard._runtime.context import (
     take_position,
 )
 from hopguard._runtime.forks import end_in_children
-from hopguard._runtime.probes import PROBES
-from hopguard._runtime.request import OpenRequest
+from hopguard._runtime.request import REQUEST_PROBES, OpenRequest
 from hopguard._runtime.thread_pools import patch_thread_pools
 from hopguard.core.constraints import Rule
 from hopguard.core.ledger import Ledger, check_words
@@ -101,9 +100,7 @@ class RequestEntry:
 
     def _start(self, ledger: Ledger, span: Span | None) -> None:
         if self.outer is not None:
-            ledger.constraints = self.outer.request.ledger.constraints.plus(
-                ledger.constraints.rules
-            )
+            ledger.inherit(self.outer.request.ledger)
         ledger.tighten(self.rules)
         if self.config.propagate:
             patch_thread_pools()
@@ -113,7 +110,7 @@ class RequestEntry:
         recorder = self.request.recorder
         recorder.open(self.trace_context, span)
         self.trace_context = recorder.workflow.context if recorder.workflow else None
-        for probe in PROBES:
+        for probe in REQUEST_PROBES:
             probe.opened(self.request)
 
     def finish(self, error: BaseException | None, last: AgentTurn | None = None) -> None:

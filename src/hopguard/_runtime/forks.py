@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 from weakref import WeakSet
 
 from hopguard._runtime.request import OpenRequest
@@ -29,4 +28,4 @@ def _register() -> None:
 def _end_all() -> None:
     for request in _requests:
         request.ended = True
-        request.ledger.lock = threading.RLock()  # its holder may not exist here
+        request.ledger.renew_lock()

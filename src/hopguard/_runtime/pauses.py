@@ -3,21 +3,40 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable
+from typing import Generic, NamedTuple, TypeVar
 
-from hopguard._runtime.request import OpenRequest
 from hopguard.core.constraints import ConstraintSet
 from hopguard.core.handoffs import fingerprint
 from hopguard.core.ledger import Ledger
 from hopguard.core.policy import NO_RULES
 from hopguard.core.turns import AgentTurn, CallPosition
 
-if TYPE_CHECKING:
-    from hopguard.adapters._kit.agent import AgentRun
+T = TypeVar("T")
 
 MAX_PAUSES = 10_000  # for each guard; past it, the oldest resumes with a new count
-_lock = threading.Lock()
+
+
+class Recent(Generic[T]):
+    """A mapping that keeps only the ``size`` values that were last put."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._values: dict[Hashable, T] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> T | None:
+        return self._values.get(key)
+
+    def put(self, key: Hashable, value: T | None) -> None:
+        """``None`` removes the key."""
+        with self._lock:
+            if value is None:
+                self._values.pop(key, None)
+                return
+            self._values[key] = value
+            if len(self._values) > self._size:
+                del self._values[next(iter(self._values))]
 
 
 class PausedAgent(NamedTuple):
@@ -27,6 +46,10 @@ class PausedAgent(NamedTuple):
     first: bool
     received: int | None
 
+    @classmethod
+    def of(cls, turn: AgentTurn, received: int | None) -> PausedAgent:
+        return cls(turn.node.names(), turn.node.depth, turn.sender, turn.first, received)
+
     def turn(self, ledger: Ledger, position: CallPosition) -> AgentTurn:
         node = ledger.retrace(self.path, self.depth)
         turn = AgentTurn(node, position, ledger.constraints, position.branch.repeats, NO_RULES)
@@ -34,32 +57,26 @@ class PausedAgent(NamedTuple):
         return turn
 
 
-class _Pause(NamedTuple):
+class Pause(NamedTuple):
     agents: list[PausedAgent]
     total: int
     constraints: ConstraintSet
 
 
-def keep(request: OpenRequest, key: Hashable, text: str, running: Iterable[AgentRun]) -> None:
-    turns = ((agent._turn, agent._received) for agent in running)
-    agents = [PausedAgent(t.node.names(), t.node.depth, t.sender, t.first, n) for t, n in turns]
-    pauses, ledger = request.config.pauses, request.ledger
-    with _lock:
-        # With the text in the key, two users whose keys collide still share nothing.
-        # A run that joined a request may be resumed with its own words, or with the request's.
-        for words in {text, ledger.text}:
-            pauses[key, fingerprint(words)] = _Pause(agents, ledger.total, ledger.constraints)
-        while len(pauses) > MAX_PAUSES:
-            del pauses[next(iter(pauses))]
+def keep(
+    pauses: Recent[Pause], ledger: Ledger, key: Hashable, text: str, agents: list[PausedAgent]
+) -> None:
+    # With the text in the key, two users whose keys collide still share nothing.
+    # A run that joined a request may be resumed with its own words, or with the request's.
+    for words in {text, ledger.text}:
+        pauses.put((key, fingerprint(words)), Pause(agents, ledger.total, ledger.constraints))
 
 
-def take(request: OpenRequest, key: Hashable, text: str) -> list[PausedAgent]:
+def take(pauses: Recent[Pause], ledger: Ledger, key: Hashable, text: str) -> list[PausedAgent]:
     """The pause is left in place: a resume that fails may be tried again."""
-    pause: _Pause | None = request.config.pauses.get((key, fingerprint(text)))
+    pause = pauses.get((key, fingerprint(text)))
     if pause is None:
         return []
-    ledger = request.ledger
-    with ledger.lock:
-        ledger.tighten(pause.constraints.rules)
-        ledger.total = max(ledger.total, pause.total)
+    ledger.tighten(pause.constraints.rules)
+    ledger.catch_up(total=pause.total)
     return list(pause.agents)

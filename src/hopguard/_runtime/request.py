@@ -3,16 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import Any
 
-from hopguard._runtime.config import GuardConfig, watch
-from hopguard._runtime.probes import PROBES
+from opentelemetry.trace import TracerProvider
+
+from hopguard._runtime.callbacks import watch
+from hopguard._runtime.config import GuardConfig
 from hopguard.core.errors import NoRequest, Violation, quote
+from hopguard.core.gate import Verdict
 from hopguard.core.ledger import Ledger
+from hopguard.core.turns import AgentTurn, Hop
 from hopguard.telemetry._spans import RequestRecorder, SpanHandle
 
-if TYPE_CHECKING:
-    from hopguard._runtime.tool import GatedCall
+
+class RequestProbe:
+    """Watches every request in the process, for the pytest plugin. Override what you need."""
+
+    tracer_provider: TracerProvider | None = None
+    """Takes the place of each guard's own provider."""
+
+    def opened(self, request: OpenRequest) -> None:
+        """A request has started."""
+
+    def hop(self, request: OpenRequest, hop: Hop) -> None:
+        """A hop was made."""
+
+    def judged(self, request: OpenRequest, verdict: Verdict) -> None:
+        """Rules have looked at a tool call, and nobody has yet been asked to approve it."""
+
+    def violation(self, request: OpenRequest, violation: Violation) -> None:
+        """A violation was recorded."""
+
+
+REQUEST_PROBES: list[RequestProbe] = []
+
+
+@dataclass(eq=False)
+class Clearance:
+    """A running call that an adapter has let through. A decorator on it needn't judge it again."""
+
+    turn: AgentTurn | None
+    names: tuple[str, ...]
+    args: dict[str, Any] | None  # as the rules saw them, if any looked
+    handle: SpanHandle | None
 
 
 class OpenRequest:
@@ -22,11 +56,11 @@ class OpenRequest:
         self.config = config
         self.ledger = ledger
         self.conversation_id = conversation_id
-        override = next((p.tracer_provider for p in PROBES if p.tracer_provider), None)
+        override = next((p.tracer_provider for p in REQUEST_PROBES if p.tracer_provider), None)
         self.recorder = RequestRecorder(config.providers, ledger, conversation_id, override)
         self.ended = False
         self.sticky = False  # it came in an envelope, so even guard.request joins it
-        self.cleared: list[GatedCall] = []  # calls that an adapter has let through, still running
+        self.cleared: list[Clearance] = []
         self.pinned: dict[int, object] = {}  # objects whose ids count as something said
         self._holds = 1
         self._error: BaseException | None = None
@@ -37,10 +71,10 @@ class OpenRequest:
             raise tripped
 
     def report(self, violations: Iterable[Violation], handle: SpanHandle | None) -> None:
-        """Record faults that the ledger has entered, and raise the one that is enforced."""
+        """Announce violations that the ledger has recorded, and raise the one that is enforced."""
         for violation in violations:
             self.recorder.violation(violation, handle)
-            for probe in PROBES:
+            for probe in REQUEST_PROBES:
                 probe.violation(self, violation)
             if self.config.on_violation is not None:
                 watch("on_violation", self.config.on_violation, violation)
@@ -74,7 +108,7 @@ class OpenRequest:
 
 
 def outside(config: GuardConfig) -> OpenRequest:
-    """Return a session for one call made outside any request. It has the guard's constraints."""
+    """Return a request for one call made outside any request. It has the guard's constraints."""
     return OpenRequest(config, Ledger(config.policy, ""))
 
 

@@ -12,8 +12,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
 from hopguard._runtime.callbacks import ask, ask_async
-from hopguard._runtime.probes import PROBES
-from hopguard._runtime.request import OpenRequest, report_no_request
+from hopguard._runtime.request import REQUEST_PROBES, Clearance, OpenRequest, report_no_request
 from hopguard.core import gate
 from hopguard.core.conditions import Undecidable
 from hopguard.core.constraints import Rule
@@ -67,6 +66,9 @@ class GatedCall:
             self.end(error)
             raise
 
+    def clearance(self) -> Clearance:
+        return Clearance(self.turn, (self.tool, *self.aliases), self.args, self.handle)
+
     def end(self, error: BaseException | None = None) -> None:
         handle, self.handle = self.handle, None
         if handle is not None:
@@ -113,7 +115,7 @@ class GatedCall:
 
     def _judge(self, arguments: Arguments) -> gate.Verdict:
         verdict = gate.judge(self.request.ledger, self.turn, self.tool, arguments, self.aliases)
-        for probe in PROBES:
+        for probe in REQUEST_PROBES:
             probe.judged(self.request, verdict)
         return verdict
 

@@ -1,7 +1,6 @@
 """The interface through which an adapter reports a framework's events. See docs/adapters.md."""
 
-from hopguard.adapters._kit.agent import AgentRun, ToolRun
-from hopguard.adapters._kit.handles import Run, current_runs, current_tools
+from hopguard.adapters._kit.handles import AgentRun, Run, ToolRun, current_runs, current_tools
 from hopguard.adapters._kit.models import hosted_tool_names
 from hopguard.adapters._kit.patching import (
     cannot_guard,

@@ -9,8 +9,8 @@ from typing import Any
 from hopguard._api.guard import Guard
 from hopguard._remote import calls
 from hopguard._remote.calls import IncomingCall
-from hopguard._remote.continuing import check_max_age, sealer_of
-from hopguard._remote.sealing import Rejected, StoreUnavailable
+from hopguard._remote.continuing import check_max_age
+from hopguard._remote.sealing import Rejected, StoreUnavailable, sealer_of
 from hopguard._runtime.config import GuardConfig
 from hopguard.adapters._kit.transport import claim, extend, violation_in
 from hopguard.core.errors import Violation
@@ -36,12 +36,12 @@ def instrument(
 
     # Starlette and FastAPI apps are changed in place, so that they still take routes. Added as
     # middleware, this would sit inside their error handler and not see the responses it sends.
-    class Guarded:
+    class GuardedApp:
         async def __call__(self, scope: Message, receive: Any, send: Send) -> None:
             await door.serve(super().__call__, scope, receive, send)  # type: ignore[misc]
 
     claim(app, guard)
-    extend(app, Guarded)
+    extend(app, GuardedApp)
     return app
 
 

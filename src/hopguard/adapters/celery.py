@@ -18,8 +18,8 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from hopguard._api.guard import Guard
 from hopguard._remote import calls
 from hopguard._remote.calls import Header, IncomingCall, OutgoingCall
-from hopguard._remote.continuing import check_max_age, sealer_of
-from hopguard._remote.sealing import Rejected
+from hopguard._remote.continuing import check_max_age
+from hopguard._remote.sealing import Rejected, sealer_of
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import open_scope
 from hopguard.adapters._kit.transport import claim, extend, violation_in
@@ -36,7 +36,7 @@ def instrument(
     check_max_age(max_age)
     courier = _Courier(app, claim(app, guard), require_envelope, max_age)
 
-    class Guarded:
+    class GuardedTask:
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             return courier.call(self, super().__call__, args, kwargs)  # type: ignore[misc]
 
@@ -48,8 +48,8 @@ def instrument(
 
     class Registry:
         def __setitem__(self, name: str, task: Any) -> None:
-            if not isinstance(task, Guarded):
-                extend(task, Guarded)
+            if not isinstance(task, GuardedTask):
+                extend(task, GuardedTask)
             super().__setitem__(name, task)  # type: ignore[misc]
 
     # Every task passes through the registry, whatever its base class and whenever it is defined.

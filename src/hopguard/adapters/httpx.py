@@ -63,7 +63,7 @@ class _Host(NamedTuple):
         )
 
 
-class _Call(NamedTuple):
+class _SentCall(NamedTuple):
     outgoing: OutgoingCall
     headers: list[str]  # those that were added to the request
 
@@ -105,12 +105,12 @@ def _attach(request: Any, outgoing: OutgoingCall, value: str) -> None:
     trace = {} if "traceparent" in request.headers else outgoing.data["trace"]
     added = {calls.ENVELOPE: value, **trace}
     request.headers.update(added)
-    request._hopguard = _Call(outgoing, list(added))
+    request._hopguard = _SentCall(outgoing, list(added))
 
 
 def _detach(request: Any) -> OutgoingCall | None:
     """Take the envelope off again, before a redirect copies the headers."""
-    call: _Call | None = vars(request).pop("_hopguard", None)
+    call: _SentCall | None = vars(request).pop("_hopguard", None)
     for name in call.headers if call else ():
         request.headers.pop(name, None)
     return call.outgoing if call else None

@@ -111,7 +111,7 @@ def _check_count(count: int) -> None:
 
 
 class ConstraintSet:
-    """An immutable set of rules. A request's block builds on its guard's, and shares its index."""
+    """An immutable set of rules. A request's set builds on its guard's, and shares its index."""
 
     def __init__(self, rules: Iterable[Rule] = (), base: ConstraintSet | None = None) -> None:
         self._base = base
@@ -125,11 +125,11 @@ class ConstraintSet:
         new = tuple({r.key: r for r in rules if r.key not in self.keys}.values())
         if not new:
             return self
-        constraints = (
+        added = (
             ConstraintSet(self._own + new, self._base) if self._base else ConstraintSet(new, self)
         )
-        vars(constraints)["keys"] = self.keys.union(rule.key for rule in new)  # not from scratch
-        return constraints
+        vars(added)["keys"] = self.keys.union(rule.key for rule in new)  # not from scratch
+        return added
 
     def naming(self, tool: str) -> tuple[Rule, ...]:
         """Return the rules whose ``forbids`` covers ``tool``."""

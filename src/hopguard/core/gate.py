@@ -103,7 +103,7 @@ def judge(
             verdict.approvals.append(rule)
     if any(violation.mode == "enforce" for violation in verdict.violations):
         verdict.approvals.clear()  # nobody is asked about a call that can't run
-    # Observed rules come first, since an enforced fault is the last to be entered.
+    # Observed rules come first, since an enforced violation is the last to be recorded.
     verdict.violations.sort(key=lambda violation: violation.mode == "enforce")
     return verdict
 

@@ -1,4 +1,4 @@
-"""What an agent's result offers, and which waiting offer a starting agent takes."""
+"""Reading a returned handoff, and picking the pending one that a starting agent takes."""
 
 from __future__ import annotations
 
@@ -71,9 +71,9 @@ def fingerprint(said: Any) -> bytes | None:
 
 
 def choose(
-    waiting: Waiting, agent: str, position: CallPosition, call: AgentStart
+    waiting: Waiting, agent: str, position: CallPosition, start: AgentStart
 ) -> PendingHandoff | None:
-    """Pick the offer that ``agent`` takes."""
+    """Pick the handoff that ``agent`` takes."""
     handoffs = waiting.get(agent, [])
     if None in waiting:
         handoffs = handoffs + waiting[None]
@@ -87,11 +87,11 @@ def choose(
     ]:
         handoffs = own
     elif handoffs:
-        texts, above = call.told(), {id(b): up for up, b in enumerate(_lineage(position.branch))}
+        texts, above = start.told(), {id(b): up for up, b in enumerate(_lineage(position.branch))}
         handoffs = [pending for pending in handoffs if not _spoken_for(pending, above, texts)]
         handoffs = _best(handoffs, lambda pending: _distance(pending.sender.position.branch, above))
     if len(handoffs) > 1:
-        texts = call.told() if texts is None else texts
+        texts = start.told() if texts is None else texts
         exact = [
             pending
             for pending in handoffs

@@ -87,20 +87,22 @@ def check_input(hop: Hop, policy: Policy) -> Iterator[Violation]:
         )
 
 
-def over_limit(sender: str | None, node: PathNode, limit: str, value: int, loop: bool) -> Violation:
+def over_limit(sender: str | None, node: PathNode, limit: str, loop: bool) -> Violation:
+    """``limit`` is the option and its value, as `HopLimits.exceeded` gives them."""
+    option = limit.partition("=")[0]
     advice = (
         "Its receiver has already had this request: possible ping-pong. "
-        f"Give one of the two agents the job, or raise {limit} if the run is healthy."
+        f"Give one of the two agents the job, or raise {option} if the run is healthy."
         if loop
-        else f"Raise {limit} if the run is healthy."
+        else f"Raise {option} if the run is healthy."
     )
     return HopLimitExceeded(
-        f"{who(sender, node.agent, node.hop)} would exceed {limit}={value}. {_path(node)} {advice}",
+        f"{who(sender, node.agent, node.hop)} would exceed {limit}. {_path(node)} {advice}",
         ping_pong=loop,
     )
 
 
-def repeated(hop: Hop, max_repeats: int) -> Violation:
+def repeated(hop: Hop, max_repeats: int | None) -> Violation:
     return PingPongDetected(
         f"{_who(hop)} is a ping-pong: the sender has already said the very same thing to this "
         f"receiver max_repeats={max_repeats} times, and no tool has run since. {_path(hop.node)} "

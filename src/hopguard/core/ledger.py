@@ -30,8 +30,9 @@ MAX_CHARACTERS = 1_000_000
 class Ledger:
     """The user's words, the constraints and the hops so far.
 
-    A method returns its faults and raises none of them, so that the layer above can first record
-    them. Each fault has already been entered, and has tripped the request if it should.
+    Only its own methods change it. They return violations and raise none, so that the layer above
+    can first put them on a span. Each has already been recorded here, and has tripped the request
+    if it should.
     """
 
     def __init__(self, policy: Policy, text: str, earlier: Iterable[str] = ()) -> None:
@@ -40,9 +41,7 @@ class Ledger:
         self.earlier: tuple[str, ...] = ()
         self.recall(earlier)
         self.constraints = policy.constraints
-        self.max_hops = policy.max_hops
-        self.max_total_hops = policy.max_total_hops
-        self.max_repeats = policy.max_repeats
+        self.limits = policy.limits
         self.trace_id: str | None = None
         self.root = Branch(Repeats())
         self.waiting: Waiting = {}
@@ -71,6 +70,22 @@ class Ledger:
         with self.lock:
             self.constraints = self.constraints.plus(rules)
 
+    def inherit(self, outer: Ledger) -> None:
+        """Bind a new request by the constraints of the one that it was opened in."""
+        self.constraints = outer.constraints.plus(self.constraints.rules)
+
+    def set_trace(self, trace_id: str) -> None:
+        self.trace_id = trace_id
+
+    def renew_lock(self) -> None:
+        """For a forked child, in which the lock's holder may not exist."""
+        self.lock = threading.RLock()
+
+    def tool_ran(self, repeats: Repeats) -> None:
+        """A tool is progress, so what was said before it no longer counts as a repeat."""
+        if self.limits.max_repeats:
+            repeats.tool_ran()
+
     def record(
         self,
         violations: Iterable[Violation],
@@ -78,14 +93,11 @@ class Ledger:
         receiver: str | None,
         node: PathNode | None,
     ) -> list[Violation]:
-        """Enter faults, and return those that are news. An enforced one is the last."""
-        entered = []
+        """Record violations, and return those that are news. An enforced one is the last."""
+        recorded = []
         for violation in violations:
-            violation.sender, violation.receiver, violation.trace_id = (
-                sender,
-                receiver,
-                self.trace_id,
-            )
+            violation.sender, violation.receiver = sender, receiver
+            violation.trace_id = self.trace_id
             if self.policy.mode == "observe":
                 violation.mode = "observe"
             with self.lock:
@@ -96,12 +108,12 @@ class Ledger:
                 if node is not None and not violation.path:
                     violation.hop, violation.path = node.hop, node.names()
                 self.violations.append(violation)
-                entered.append(violation)
+                recorded.append(violation)
                 if violation.mode == "enforce":
                     if not isinstance(violation, ToolBlocked) and self.tripped is None:
                         self.tripped = violation
                     break
-        return entered
+        return recorded
 
     def extend(self, node: PathNode, agent: str, fixed: bool = False) -> PathNode:
         bit = self._edges.setdefault((node.agent, agent), len(self._edges))
@@ -128,7 +140,7 @@ class Ledger:
             receiver = handoffs.as_name(receiver)
         context = handoffs.copy_containers(handoff.context) if handoff.context else None
         message = HandoffMessage(f"{handoff.reason or ''}", f"{handoff.task or ''}", context)
-        said = handoffs.fingerprint(message[:3]) if self.max_repeats else None
+        said = handoffs.fingerprint(message[:3]) if self.limits.max_repeats else None
         violations: list[Violation] = []
         if handoff.request is not None or handoff.constraints is not None:
             who = hops.who(turn.agent, receiver, turn.node.hop + 1)
@@ -139,42 +151,64 @@ class Ledger:
         if receiver is None:
             for violation in violations:
                 violation.hop, violation.path = turn.node.hop + 1, turn.node.names()
-            return PendingHandoff(turn, message, said, None), self.record(
-                violations, turn.agent, None, None
-            )
+            recorded = self.record(violations, turn.agent, None, None)
+            return PendingHandoff(turn, message, said, None), recorded
         with self.lock:
             node = self.extend(turn.node, receiver)
             hop = Hop(turn, node, "transfer", message, turn.repeats, False)
             hop.violations = violations
-            entered = self._take(hop, said, reachable, True)
-        return PendingHandoff(turn, hop.message, said, hop), entered
+            recorded = self._take(hop, said, reachable, True)
+        return PendingHandoff(turn, hop.message, said, hop), recorded
 
     def waiting_in(self, branch: Branch) -> Waiting:
         """The handoffs that an agent called on ``branch`` may take."""
         return self.waiting if branch.within is None else branch.within.waiting
 
+    def leave_waiting(self, pending: PendingHandoff, branch: Branch) -> None:
+        self.waiting_in(branch).setdefault(pending.receiver, []).append(pending)
+
+    def withdraw(self, pending: PendingHandoff, branch: Branch) -> None:
+        """Drop a handoff that has found its receiver."""
+        waiting = self.waiting_in(branch)
+        if pending in (others := waiting.get(pending.receiver, [])):
+            others.remove(pending)
+            if not others:
+                del waiting[pending.receiver]
+
     def post(self, pending: PendingHandoff) -> None:
         turn = pending.sender
         with self.lock:
-            key = pending.hop.node.agent if pending.hop else None
-            self.waiting_in(turn.position.branch).setdefault(key, []).append(pending)
+            self.leave_waiting(pending, turn.position.branch)
             # A generator that yields a handoff has passed control, though it is still open.
             if turn.position.branch.lead is turn.position:
                 turn.position.branch.move(turn)
 
     def arrive(
-        self, agent: str, position: CallPosition, call: AgentStart
+        self, agent: str, position: CallPosition, start: AgentStart
     ) -> tuple[AgentTurn, Hop | None, list[Violation]]:
         """Decide how an agent comes to hold control. `begin` then starts it.
 
-        Returns its turn, the hop if that is made only now, and any faults.
+        Returns its turn, the hop if that is made only now, and any violations.
         """
-        branch, before, own = position.branch, position.tip.turn, call.own
-        reachable = (agent,) if call.exists else None
+        turn, hop, violations = self._arrive(agent, position, start)
+        if start.resumes:
+            turn.first = False
+        if not self.text:
+            stand_in = self.asked(position.branch.within) or start.stand_in
+            turn.message = turn.message._replace(stand_in=stand_in)
+            if hop is not None:
+                hop.message = turn.message
+        return turn, hop, violations
+
+    def _arrive(
+        self, agent: str, position: CallPosition, start: AgentStart
+    ) -> tuple[AgentTurn, Hop | None, list[Violation]]:
+        branch, before, own = position.branch, position.tip.turn, start.own
+        reachable = (agent,) if start.exists else None
         with self.lock:
             waiting = self.waiting_in(branch)
-            if waiting and (pending := handoffs.choose(waiting, agent, position, call)):
-                return self._accept(pending, waiting, agent, position, own, reachable)
+            if waiting and (pending := handoffs.choose(waiting, agent, position, start)):
+                return self._accept(pending, agent, position, own, reachable)
             alone = position.is_first()
             repeats = branch.repeats if alone else Repeats(branch.repeats)
             kind: Kind = "transfer"
@@ -182,19 +216,19 @@ class Ledger:
                 before, kind = branch.within, "delegation"
             elif before is None:
                 return self._entry(
-                    AgentTurn(PathNode(agent), position, self.constraints, repeats, own), call
+                    AgentTurn(PathNode(agent), position, self.constraints, repeats, own), start
                 )
             elif before.agent == agent:
                 return self.carry_on(before, position, repeats, own), None, []
-            elif call.fixed and (earlier := before.node.find(agent)):
+            elif start.fixed and (earlier := before.node.find(agent)):
                 turn = AgentTurn(earlier, position, self.constraints, repeats, own)
                 turn.sender = before.agent
                 return turn, None, []
-            node = self.extend(before.node, agent, fixed=call.fixed)
-            hop = Hop(before, node, kind, HandoffMessage(task=call.task), repeats, call.fixed)
+            node = self.extend(before.node, agent, fixed=start.fixed)
+            hop = Hop(before, node, kind, HandoffMessage(task=start.task), repeats, start.fixed)
             words = None
-            if self.max_repeats and alone and (kind == "delegation" or position.explicit):
-                said = call.said()
+            if self.limits.max_repeats and alone and (kind == "delegation" or position.explicit):
+                said = start.said()
                 words = None if said is None else handoffs.fingerprint(said)
             violations = self._take(hop, words, reachable, False)
             if kind == "delegation" and hop.said is not None:
@@ -213,12 +247,8 @@ class Ledger:
 
     def receive(self, hop: Hop, position: CallPosition, own: AgentRules) -> AgentTurn:
         turn = AgentTurn(hop.node, position, self.constraints, hop.repeats, own)
-        turn.hop, turn.sender, turn.message, turn.known = (
-            hop,
-            hop.sender.agent,
-            hop.message,
-            hop.known,
-        )
+        turn.hop, turn.sender = hop, hop.sender.agent
+        turn.message, turn.known = hop.message, hop.known
         return turn
 
     def begin(self, turn: AgentTurn) -> None:
@@ -241,7 +271,7 @@ class Ledger:
             turn.forget()
 
     def open_branch(self, position: CallPosition) -> Branch:
-        """Give a joined workflow or framework run a branch that starts at ``place``."""
+        """Give a joined workflow or framework run a branch that starts at ``position``."""
         with self.lock:
             branch = position.branch.fork(position.tip.turn)
             if position.is_first():
@@ -273,6 +303,41 @@ class Ledger:
             hop = Hop(sender, node, "transfer", message, Repeats(), True)
             return PendingHandoff(sender, message, None, hop)
 
+    def catch_up(
+        self,
+        *,
+        total: int = 0,
+        depth: int = 0,
+        longest: PathNode | None = None,
+        observed: Iterable[str] = (),
+    ) -> None:
+        """Take in how far the request got before a pause, or in another process."""
+        with self.lock:
+            self.total, self.depth = max(self.total, total), max(self.depth, depth)
+            if longest is not None and (self.longest is None or longest.hop > self.longest.hop):
+                self.longest = longest
+            self.observed.update(observed)
+
+    def adopt(self, violation: Violation, *, trips: bool) -> None:
+        """Take in a violation that another process has already recorded."""
+        self.violations.append(violation)
+        if trips and violation.mode == "enforce" and self.tripped is None:
+            self.tripped = violation
+
+    def credit(self, branch: Branch, said: Hashable) -> None:
+        """Count what a service said as said by the agent that called it from ``branch``."""
+        if (caller := branch.within) is not None:
+            hop = Hop(caller, caller.node, "delegation", NO_MESSAGE, branch.repeats, False)
+            hop.said = said
+            caller.made = [*(caller.made or ()), hop]
+
+    def package_of(self, turn: AgentTurn) -> HandoffPackage:
+        """Return the one package of a running agent."""
+        package = turn.package or self.package(turn)
+        if not turn.ended:
+            turn.package = package
+        return package
+
     def package(self, turn: AgentTurn) -> HandoffPackage:
         message = turn.message
         return HandoffPackage(
@@ -299,16 +364,12 @@ class Ledger:
     def _accept(
         self,
         pending: PendingHandoff,
-        waiting: Waiting,
         agent: str,
         position: CallPosition,
         own: AgentRules,
         reachable: Collection[str] | None,
     ) -> tuple[AgentTurn, Hop | None, list[Violation]]:
-        key = agent if pending.hop else None
-        waiting[key].remove(pending)
-        if not waiting[key]:
-            del waiting[key]
+        self.withdraw(pending, position.branch)
         hop, new, violations = pending.hop, None, []
         if hop is None:
             sender = pending.sender
@@ -322,15 +383,14 @@ class Ledger:
             turn.message = NO_MESSAGE
         return turn, new, violations
 
-    def _entry(self, turn: AgentTurn, call: AgentStart) -> tuple[AgentTurn, None, list[Violation]]:
+    def _entry(self, turn: AgentTurn, start: AgentStart) -> tuple[AgentTurn, None, list[Violation]]:
         violations = []
-        turn.message = HandoffMessage(task=call.task)
-        turn.known = call.exists or self.policy.knows(turn.agent)
+        turn.message = HandoffMessage(task=start.task)
+        turn.known = start.exists or self.policy.knows(turn.agent)
         if not turn.known:
             violations.append(hops.unknown_receiver(None, turn.node, "", self.policy.names()))
-        if self.started and self.total >= self.max_total_hops:
-            limit = self.max_total_hops
-            violations.append(hops.over_limit(None, turn.node, "max_total_hops", limit, False))
+        if self.started and (limit := self.limits.exceeded(0, self.total + 1)):
+            violations.append(hops.over_limit(None, turn.node, limit, False))
         if violations:
             violations = self.record(violations, None, turn.agent, turn.node)
         if not violations or self.policy.mode == "observe":
@@ -359,18 +419,14 @@ class Ledger:
             violations += hops.check_route(hop, policy)
             if returned:
                 violations += hops.check_input(hop, policy)
-        too_far = not hop.fixed and node.depth > self.max_hops
-        if too_far or self.total >= self.max_total_hops:
-            limit = (
-                ("max_hops", self.max_hops) if too_far else ("max_total_hops", self.max_total_hops)
-            )
+        if limit := self.limits.exceeded(0 if hop.fixed else node.depth, self.total + 1):
             hop.ping_pong = hop.ping_pong or sender.node.find(node.agent) is not None
-            violations.append(hops.over_limit(sender.agent, node, *limit, hop.ping_pong))
+            violations.append(hops.over_limit(sender.agent, node, limit, hop.ping_pong))
         key = None if said is None else (sender.agent, node.agent, said)
-        if key is not None and self.max_repeats and hop.repeats.count(key) >= self.max_repeats:
+        if key is not None and self.limits.repeated_too_often(hop.repeats.count(key) + 1):
             hop.ping_pong = True
-            violations.append(hops.repeated(hop, self.max_repeats))
-        entered = self.record(violations, sender.agent, node.agent, node) if violations else []
+            violations.append(hops.repeated(hop, self.limits.max_repeats))
+        recorded = self.record(violations, sender.agent, node.agent, node) if violations else []
         if not violations or policy.mode == "observe":
             self.total += 1
             if node.depth > self.depth:
@@ -378,7 +434,7 @@ class Ledger:
             if key is not None:
                 hop.said = key
                 hop.repeats.add(key, 1)
-        return entered
+        return recorded
 
 
 def check_words(text: str, earlier: Iterable[str]) -> tuple[str, ...]:

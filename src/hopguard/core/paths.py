@@ -8,7 +8,7 @@ SHOWN = 20  # names of a path in a message or a span
 
 
 class PathNode:
-    """One place in a path."""
+    """One agent on a path, with a link to the one before it."""
 
     __slots__ = ("_shown", "_tail", "agent", "depth", "edges", "hop", "previous")
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from hopguard.core.constraints import ConstraintSet, compile_rules, matches
 from hopguard.core.errors import ConfigurationError, Mode
+from hopguard.core.limits import HopLimits
 from hopguard.core.records import ConstraintLike, HandoffPackage
 
 Verbatim = Literal["restore", "require", "off"]
@@ -123,9 +124,8 @@ class Policy:
         one_of("mode", mode, get_args(Mode))
         one_of("verbatim", verbatim, get_args(Verbatim))
         self.name = name
-        self.max_hops = max_hops
-        self.max_total_hops = max(100, max_hops) if max_total_hops is None else max_total_hops
-        self.max_repeats = max_repeats
+        total = max(100, max_hops) if max_total_hops is None else max_total_hops
+        self.limits = HopLimits(max_hops, total, max_repeats)
         self.constraints = ConstraintSet(compile_rules(constraints))
         self.patterns = names("agents", agents)
         self.mode = mode

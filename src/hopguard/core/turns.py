@@ -1,17 +1,16 @@
-"""The handles that decorators and adapters hold: branches, places on them, turns and hops."""
+"""What the ledger keeps track of: branches, the positions of calls on them, turns and hops."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
+from hopguard.core.constraints import ConstraintSet
+from hopguard.core.errors import Violation
 from hopguard.core.paths import PathNode, Repeats
 from hopguard.core.policy import NO_RULES, AgentRules
-
-if TYPE_CHECKING:
-    from hopguard.core.constraints import ConstraintSet
-    from hopguard.core.errors import Violation
+from hopguard.core.records import HandoffPackage
 
 Kind = Literal["transfer", "delegation"]
 _order = itertools.count()
@@ -44,7 +43,7 @@ class BranchTip:
 _NOWHERE = BranchTip(None)
 
 
-class Work(Protocol):
+class BranchWork(Protocol):
     def done(self) -> bool: ...
 
 
@@ -65,7 +64,7 @@ class Branch:
         self.parent = parent
         self.tip = BranchTip(after)
         self.lead: CallPosition | None = None  # the first of the calls now running
-        self.work: Work | None = None  # the task or submission that it is, where that is known
+        self.work: BranchWork | None = None  # the task or submission that it is, if known
 
     def fork(self, after: AgentTurn | None) -> Branch:
         return Branch(Repeats(self.repeats), self.within, after, self)
@@ -101,6 +100,7 @@ class AgentStart:
     stand_in = ""  # stands for the user's words, in a request that has none
     exists = False  # a framework vouches for the name
     fixed = False  # the app's author laid this step down
+    resumes = False  # it follows a pause, so it may be a receiver though it is the first here
 
     def told(self) -> Sequence[str]:
         """The texts that it was called with, to tell waiting handoffs apart."""
@@ -162,11 +162,15 @@ class PendingHandoff:
         self.message = message
         self.said = said
         self.hop = hop
-        self.content: bytes | None = None  # a hash of its note, once that has been needed
-        self.unclear = False  # it was once taken for another, so its note may be that one's
+        self.content: bytes | None = None  # a hash of its message, once that has been needed
+        self.unclear = False  # it was once taken for another, so its message may be that one's
         self.violations: Sequence[
             Violation
         ] = ()  # of one from another process, by this side's rules
+
+    @property
+    def receiver(self) -> str | None:
+        return self.hop.node.agent if self.hop else None
 
 
 Waiting = dict[str | None, list[PendingHandoff]]
@@ -176,6 +180,7 @@ class AgentTurn:
     """One run of one agent."""
 
     __slots__ = (
+        "__weakref__",
         "_body",
         "_onward",
         "agent",
@@ -188,10 +193,10 @@ class AgentTurn:
         "message",
         "node",
         "own",
+        "package",
         "position",
         "repeats",
         "sender",
-        "tag",
         "waiting",
     )
 
@@ -217,7 +222,7 @@ class AgentTurn:
         self.ended = False
         self.waiting: Waiting = {}  # handoffs returned by the agents that it calls
         self.made: list[Hop] | None = None  # its delegations that count as repeats
-        self.tag: Any = None  # for the layer above: the turn's package and trace context
+        self.package: HandoffPackage | None = None  # made when it is first asked for
         self._body: Branch | None = None
         self._onward: tuple[Branch, BranchTip] | None = None
 
@@ -229,7 +234,7 @@ class AgentTurn:
         return self._body
 
     def onward(self) -> CallPosition:
-        """A place straight after this turn, for a caller that knows what follows what."""
+        """A position straight after this turn, for a caller that knows what follows what."""
         if self._onward is None:
             branch = Branch(self.repeats, self.position.branch.within, self)
             self._onward = branch, branch.tip
@@ -237,7 +242,7 @@ class AgentTurn:
 
     def forget(self) -> None:
         """Let go of what an ended turn no longer needs, or it would keep its whole chain alive."""
-        self.hop = self.made = self._body = None
+        self.hop = self.made = self.package = self._body = None
         self.position.tip = _NOWHERE
 
     def running(self) -> bool:

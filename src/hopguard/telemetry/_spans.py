@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
 from opentelemetry.context import Context, create_key, set_value
@@ -89,6 +90,8 @@ class RequestRecorder:
             self._common[names.CONVERSATION_ID] = conversation_id
         self._unknown: set[str] = set()
         self._ping_pong = False
+        # A handoff's span goes under its sender's, even if the sender has ended by then.
+        self._parents: WeakKeyDictionary[AgentTurn, Context] = WeakKeyDictionary()
         self._provider = override or providers.tracers
         self.workflow: SpanHandle | None = None
         self.tracer: Tracer | None = None
@@ -132,9 +135,7 @@ class RequestRecorder:
             handle.set(names.DEPTH, ledger.depth)
             handle.end(ledger.tripped or error)
         if self._metrics:
-            used = max(
-                ledger.depth / (ledger.max_hops or 1), ledger.total / (ledger.max_total_hops or 1)
-            )
+            used = ledger.limits.share_used(ledger.depth, ledger.total)
             self._measure(self._metrics.request, ledger.total, used)
 
     def agent(
@@ -155,7 +156,7 @@ class RequestRecorder:
         }
         handle = self._start(f"{names.INVOKE_AGENT} {label}", attributes, parent, lent)
         if handle:
-            handle.context = set_value(AGENT_KEY, label, handle.context)
+            handle.context = self._parents[turn] = set_value(AGENT_KEY, label, handle.context)
         return handle
 
     def stray(self, agent: str, parent: Context | None) -> SpanHandle | None:
@@ -172,7 +173,7 @@ class RequestRecorder:
             self._unknown.add(receiver)
         if self.tracer is None:
             return None
-        sender, parent = self._label(sender), hop.sender.tag and hop.sender.tag.trace_context
+        sender, parent = self._label(sender), self._parents.get(hop.sender)
         attributes: dict[str, Any] = {
             **self._common,
             names.OPERATION: names.HANDOFF,
@@ -278,7 +279,7 @@ class RequestRecorder:
             if not leaf:
                 handle.context = set_span_in_context(handle.span, parent)
             if self._ledger.trace_id is None and (ids := handle.span.get_span_context()).is_valid:
-                self._ledger.trace_id = trace.format_trace_id(ids.trace_id)
+                self._ledger.set_trace(trace.format_trace_id(ids.trace_id))
         except Exception as error:
             log_failure("Starting a span", error)
             return None

@@ -62,7 +62,7 @@ def _play(first: ActiveAgent, other: str) -> None:
     start.exists = True
     try:
         # An observed rule is recorded only once, so the total is the bound that always comes.
-        while len(ledger.violations) == known and ledger.total <= ledger.max_total_hops:
+        while len(ledger.violations) == known and not ledger.limits.exceeded(0, ledger.total):
             receiver = pair[active.turn.agent == pair[0]]
             active.hand_off(Handoff(receiver, REASON), pair)
             if active is not first:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
-from hopguard._runtime.probes import PROBES, Probe
-from hopguard._runtime.request import OpenRequest
+from hopguard._runtime.request import REQUEST_PROBES, OpenRequest, RequestProbe
 from hopguard.core.errors import ToolBlocked, Violation
 from hopguard.core.turns import Hop
 from hopguard.telemetry._chains.capture import Capture
@@ -139,11 +138,11 @@ class Chains:
         self._watcher = _Watcher()
 
     def __enter__(self) -> Chains:
-        PROBES.insert(0, self._watcher)  # the first provider wins
+        REQUEST_PROBES.insert(0, self._watcher)  # the first provider wins
         return self
 
     def __exit__(self, *error: object) -> None:
-        PROBES.remove(self._watcher)
+        REQUEST_PROBES.remove(self._watcher)
 
     def __len__(self) -> int:
         return len(self._watcher.seen)
@@ -179,7 +178,7 @@ class Chains:
             )
 
 
-class _Watcher(Probe):
+class _Watcher(RequestProbe):
     def __init__(self) -> None:
         self.capture = Capture()
         self.tracer_provider = self.capture.provider

@@ -10,8 +10,7 @@ import pytest
 
 from hopguard._api.check import routes
 from hopguard._runtime.config import GuardConfig
-from hopguard._runtime.probes import PROBES, Probe
-from hopguard._runtime.request import OpenRequest
+from hopguard._runtime.request import REQUEST_PROBES, OpenRequest, RequestProbe
 from hopguard.core.gate import Verdict
 from hopguard.core.policy import Policy
 from hopguard.core.turns import Hop
@@ -25,7 +24,7 @@ _KINDS = {
 }
 
 
-class _Tally(Probe):
+class _Tally(RequestProbe):
     """Guards of one name count as one, so that each test may build its own."""
 
     def __init__(self) -> None:
@@ -66,10 +65,10 @@ class CoveragePlugin:
         self._tally = _Tally()
         self._guards: set[str] = set()
         self._declared: set[Item] = set()
-        PROBES.append(self._tally)
+        REQUEST_PROBES.append(self._tally)
 
     def pytest_unconfigure(self) -> None:
-        PROBES.remove(self._tally)
+        REQUEST_PROBES.remove(self._tally)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

@@ -1,9 +1,9 @@
 from __future__ import annotations
 
-from hopguard._runtime.probes import Probe
+from hopguard._runtime.agent import AgentProbe
 
 
-class Fault(Probe):
+class Fault(AgentProbe):
     """A probe that disturbs a chain, and knows whether it got the chance to."""
 
     def __init__(self, name: str, why_missed: str) -> None:

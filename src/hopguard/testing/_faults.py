@@ -7,8 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hopguard._runtime.agent import ActiveAgent
-from hopguard._runtime.probes import PROBES
+from hopguard._runtime.agent import AGENT_PROBES, ActiveAgent
 from hopguard.core import messages
 from hopguard.core.errors import ConfigurationError
 from hopguard.core.handoffs import as_name
@@ -30,7 +29,7 @@ class Faults:
 
     def __exit__(self, *error: object) -> None:
         for fault in self._faults:
-            PROBES.remove(fault)
+            AGENT_PROBES.remove(fault)
 
     def drop_constraint(self, id: str, *, by: str | None = None) -> None:
         """The agent `by`, or any, leaves this constraint out of its handoffs."""
@@ -63,7 +62,7 @@ class Faults:
 
     def _add(self, fault: Fault) -> None:
         self._faults.append(fault)
-        PROBES.append(fault)
+        AGENT_PROBES.append(fault)
 
 
 class _EditConstraint(Fault):

@@ -1,25 +1,32 @@
-"""One run of a framework's app."""
+"""The handles through which an adapter reports: one run of an app, its agents and their tools."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from opentelemetry import context as otel
+from opentelemetry.context import Context
 from opentelemetry.trace import Span, get_current_span, set_span_in_context
 
 from hopguard._api.guard import Guard
 from hopguard._callables.signatures import kind_of
+from hopguard._callables.stepping import RUNNERS
 from hopguard._runtime import pauses
 from hopguard._runtime.agent import ActiveAgent, start_agent
-from hopguard._runtime.calls import RUNNERS, GuardedCall
+from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.context import SCOPES, Scope, enter, leave, owner
 from hopguard._runtime.entry import RequestEntry
-from hopguard.adapters._kit.agent import AgentRun, ToolRun
+from hopguard._runtime.tool import GatedCall
 from hopguard.core.errors import ConfigurationError
+from hopguard.core.gate import check_ungated
+from hopguard.core.records import Handoff, HandoffPackage
+from hopguard.core.schemas import from_schema
 from hopguard.core.turns import AgentStart, AgentTurn, CallPosition
 from hopguard.telemetry._spans import AGENT_KEY
+
+Schema = Mapping[str, Any] | Callable[[], Mapping[str, Any] | None] | None
 
 
 class Run:
@@ -70,7 +77,9 @@ class Run:
         if self._request.recorder.tracer is not None:
             entry.trace_context = otel.set_value(AGENT_KEY, self._name, entry.trace_context)
         if self._resume is not None:
-            self._paused = pauses.take(self._request, self._resume, entry.text)
+            self._paused = pauses.take(
+                self._request.config.pauses, self._request.ledger, self._resume, entry.text
+            )
 
     def close(self, error: BaseException | None = None) -> None:
         """End what still runs. Raises a violation that the framework swallowed or wrapped."""
@@ -165,7 +174,10 @@ class Run:
 
     def pause(self, key: Hashable) -> None:
         """Remember where the running agents stand, for the run that is given ``resume=key``."""
-        pauses.keep(self._request, key, self._entry.text, self.agents)
+        agents = [pauses.PausedAgent.of(agent._turn, agent._received) for agent in self.agents]
+        pauses.keep(
+            self._request.config.pauses, self._request.ledger, key, self._entry.text, agents
+        )
 
     def _start(
         self,
@@ -198,9 +210,8 @@ class Run:
             turn = request.ledger.carry_on(same, position, same.repeats, same.own)
             active = ActiveAgent(request, turn, parent, span)
         else:
+            call.resumes = self._resume is not None  # paused in another process
             active = start_agent(request, name, position, call, parent, span)
-            if self._resume is not None:
-                active.turn.first = False  # paused in another process: it may be a receiver
         if position.branch.within is branch.within:
             self._last = active.turn
         agent = AgentRun(self, active, parent, paused.received if paused else None)
@@ -220,6 +231,178 @@ class Run:
     def _name(self) -> str | None:
         running = self.agents[-1:]
         return running[0].name if running else None
+
+
+class AgentRun:
+    """An agent in control, from `Run.start_agent`."""
+
+    def __init__(
+        self, run: Run, acting: ActiveAgent, parent: Context | None, received: int | None
+    ) -> None:
+        self.run = run
+        self.name = acting.turn.agent
+        self.tools: list[ToolRun] = []
+        """Its calls that are running."""
+        self._active = acting
+        self._turn = acting.turn
+        self._parent = parent
+        self._received = received
+
+    @property
+    def trace_context(self) -> Context | None:
+        return self._active.trace_context
+
+    @property
+    def package(self) -> HandoffPackage:
+        return self._active.package
+
+    def inside(self) -> AbstractContextManager[None]:
+        """Make this the current agent for spans, decorated code and runs started in the block."""
+        return self.run.inside(self)
+
+    def read(
+        self,
+        messages: list[Any],
+        *,
+        instructions: str = "",
+        as_chat: Callable[[Any], dict[str, Any]] | None = None,
+        from_chat: Callable[[dict[str, Any]], Any] | None = None,
+    ) -> list[Any]:
+        """Call before each model call. Returns what the model is to read; never store that.
+
+        It is ``messages`` itself if nothing has to change. Messages that aren't OpenAI-style
+        dicts need ``as_chat``, which turns one into such a dict, and ``from_chat``, which builds
+        one from a ``role`` and a string ``content``.
+        """
+        self.run.check()
+        if self._received is None:
+            self._received = len(messages)
+        chat = messages if as_chat is None else [as_chat(message) for message in messages]
+        seen: list[Any] = self._active.read(
+            chat, instructions=instructions, received=self._received
+        )
+        if seen is chat:
+            return messages
+        if from_chat is None:
+            return seen
+        native = dict(zip(map(id, chat), messages, strict=True))
+        return [native[id(item)] if id(item) in native else from_chat(item) for item in seen]
+
+    def hand_off(
+        self,
+        receiver: str,
+        *,
+        reachable: Collection[str],
+        reason: str = "",
+        task: str = "",
+        context: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Check and count a transfer that the agent asks for, before the framework makes it.
+
+        ``reachable`` names the receivers that exist. The receiver's start is not counted again.
+        """
+        self._active.hand_off(Handoff(receiver, reason, task, dict(context or {})), reachable)
+
+    def call_tool(
+        self,
+        name: str,
+        arguments: Any,
+        *,
+        schema: Schema = None,
+        aliases: tuple[str, ...] = (),
+        span: Span | None = None,
+    ) -> ToolRun:
+        """Gate a call. Raises ``ToolBlocked``, whose text is for the model, or a trip.
+
+        ``arguments`` is a mapping or its JSON. ``schema`` is their JSON Schema, or a function
+        that gives it; without one, a condition can be fooled by a value of the wrong type.
+        ``aliases`` are other names by which a rule may mean it, where the framework renames tools.
+        """
+        gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
+        gated.clear(_reader(arguments, schema))
+        return ToolRun(self, gated)
+
+    async def acall_tool(
+        self,
+        name: str,
+        arguments: Any,
+        *,
+        schema: Schema = None,
+        aliases: tuple[str, ...] = (),
+        span: Span | None = None,
+    ) -> ToolRun:
+        """Like `call_tool`, but waiting for an approval doesn't block the event loop."""
+        gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
+        await gated.clear_async(_reader(arguments, schema))
+        return ToolRun(self, gated)
+
+    def cannot_gate(self, name: str) -> None:
+        """Report a tool that runs where no hook sees it, such as at the model's provider.
+
+        Raises ``ConfigurationError`` if a rule would have to stop it.
+        """
+        check_ungated(self._active.request.ledger, self._turn, name)
+
+    def end(self, error: BaseException | None = None) -> None:
+        """End the agent and its calls. Does nothing a second time."""
+        for tool in self.tools[::-1]:
+            tool.end(error)
+        with suppress(ValueError):
+            self.run.agents.remove(self)
+        self._active.end(error)
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.end(error)
+            raise
+
+
+class ToolRun:
+    """A call that the gate has let through. ``with`` runs a block inside it and then ends it."""
+
+    def __init__(self, agent: AgentRun, use: GatedCall) -> None:
+        self.agent = agent
+        self.trace_context = use.handle.context if use.handle else None
+        self._gated = use
+        self._clearance = use.clearance()
+        self.passed_control = False
+        """Set it before `end` if the tool turns out to be a handoff, which is no progress."""
+        self._block: AbstractContextManager[None]
+        agent.tools.append(self)
+        use.request.cleared.append(self._clearance)
+
+    def inside(self) -> AbstractContextManager[None]:
+        return self.agent.run.inside(self.agent, self)
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Does nothing a second time."""
+        request = self._gated.request
+        with request.ledger.lock:
+            if self not in self.agent.tools:
+                return
+            self.agent.tools.remove(self)
+            if self._clearance in request.cleared:
+                request.cleared.remove(self._clearance)
+            # A tool that only wraps an agent is a delegation, and no progress.
+            if not self.passed_control:
+                request.ledger.tool_ran(self.agent._turn.repeats)
+        self._gated.end(error)
+
+    def __enter__(self) -> ToolRun:
+        self._block = self.inside()
+        self._block.__enter__()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        self._block.__exit__(None, None, None)
+        self.end(error)
+
+
+def _reader(arguments: Any, schema: Schema) -> Callable[[], dict[str, Any]]:
+    return lambda: from_schema(arguments, schema() if callable(schema) else schema)
 
 
 def _over_current(ours: otel.Context, span: Span | None) -> otel.Context:
@@ -252,9 +435,9 @@ class _RunLocator:
         agent = None if self.exact else self.run._in_control()
         return agent.tools[-1] if agent and agent.tools else self._tool
 
-    def body_of(self, name: str) -> AgentTurn | None:
-        direct = self._agent is not None and self._tool is None and self._agent.name == name
-        return self() if direct else None
+    def body_of(self, name: str) -> ActiveAgent | None:
+        agent = self._agent
+        return agent._active if agent and self._tool is None and agent.name == name else None
 
     def __call__(self) -> AgentTurn | None:
         agent = self._agent or self.run._in_control()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hopguard._api.guard import Guard
-from hopguard._remote.continuing import sealer_of
+from hopguard._remote.sealing import sealer_of
 from hopguard._runtime.config import GuardConfig
 from hopguard.core.errors import ConfigurationError, Violation
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hopguard.core import errors
 from hopguard.core.constraints import Rule, canonical
 from hopguard.core.errors import Violation
 from hopguard.core.ledger import Ledger
+from hopguard.core.limits import HopLimits
 from hopguard.core.paths import Repeats
 from hopguard.core.policy import Policy
 from hopguard.core.turns import AgentStart, AgentTurn, Branch, CallPosition, Hop, PendingHandoff
 from hopguard.core.wire import parts
 from hopguard.core.wire.parts import Data
 
-_LIMITS = ("max_hops", "max_total_hops", "max_repeats")
 _FACTS = (
     *("summary", "rule", "sender", "receiver", "hop", "path"),
     *("trace_id", "constraint_ids", "tool", "ping_pong"),
@@ -50,7 +50,7 @@ def save(ledger: Ledger, at: BranchState, *, pause: bool) -> Data:
             "text": ledger.text,
             "earlier": list(ledger.earlier),
             "constraints": [rule.record for rule in ledger.constraints.rules],
-            "limits": {name: getattr(ledger, name) for name in _LIMITS},
+            "limits": ledger.limits._asdict(),
             "total": ledger.total,
             "inside": at.inside and parts.save_turn(ledger, at.inside, message=pause),
             **save_progress(ledger, at, pause=pause),
@@ -73,18 +73,13 @@ def save_progress(ledger: Ledger, at: BranchState, *, pause: bool = False) -> Da
 def load_progress(
     ledger: Ledger, data: Data, after: AgentTurn | None, position: CallPosition
 ) -> list[PendingHandoff]:
-    """Enter what `save_progress` saved, but for ``after`` and ``tripped``. Returns the handoffs."""
-    if data["longest"]:
-        longest = ledger.retrace(**data["longest"])
-        if ledger.longest is None or longest.hop > ledger.longest.hop:
-            ledger.longest = longest
-    ledger.depth = max(ledger.depth, data["depth"])
-    ledger.observed.update(data["observed"])
+    """Take in what `save_progress` saved, less ``after`` and ``tripped``. Returns its handoffs."""
+    longest = data["longest"] and ledger.retrace(**data["longest"])
+    ledger.catch_up(depth=data["depth"], longest=longest, observed=data["observed"])
     parts.load_repeats(position.branch.repeats, data["repeats"])
-    waiting = ledger.waiting_in(position.branch)
     handoffs = [parts.load_pending(ledger, saved, after, position) for saved in data["waiting"]]
     for pending in handoffs:
-        waiting.setdefault(pending.hop.node.agent if pending.hop else None, []).append(pending)
+        ledger.leave_waiting(pending, position.branch)
     return handoffs
 
 
@@ -103,14 +98,12 @@ def save_violation(error: Violation) -> Data:
 
 
 def load_violation(ledger: Ledger, data: Data, *, trips: bool) -> Violation:
-    """Enter a violation that another process has already recorded."""
+    """Take in a violation that another process has already recorded."""
     kind = getattr(errors, data["type"], None)
     if not (isinstance(kind, type) and issubclass(kind, Violation)):
         kind = Violation  # one that a later release added
     error = kind(data["message"], mode=ledger.policy.mode, **{name: data[name] for name in _FACTS})
-    ledger.violations.append(error)
-    if trips and error.mode == "enforce" and ledger.tripped is None:
-        ledger.tripped = error
+    ledger.adopt(error, trips=trips)
     return error
 
 
@@ -121,17 +114,13 @@ class ContinuedLedger(Ledger):
     here are its delegations. Without it that agent has paused, and they follow it.
     """
 
-    def __init__(self, policy: Policy, data: Data, *, called: bool, tag: Any = None) -> None:
+    def __init__(self, policy: Policy, data: Data, *, called: bool) -> None:
         super().__init__(policy, data["text"], data["earlier"])
         load_rules(self, data["constraints"])
         self.received = self.constraints
-        for name in _LIMITS:
-            limits = (getattr(self, name), data["limits"][name])
-            setattr(self, name, min((n for n in limits if n is not None), default=None))
+        self.limits = self.limits.stricter(HopLimits(*map(data["limits"].get, HopLimits._fields)))
         self.total = self.received_total = data["total"]
         inside = data["inside"] and parts.load_turn(self, data["inside"], CallPosition(self.root))
-        if inside:
-            inside.tag = tag
         self.root = _Trunk(self.root.repeats, inside if called else None)
         after = data["after"] and parts.load_turn(self, data["after"], CallPosition(self.root))
         if start := after if called else inside or after:
@@ -142,9 +131,9 @@ class ContinuedLedger(Ledger):
             load_violation(self, data["tripped"], trips=True)
 
     def arrive(
-        self, agent: str, position: CallPosition, call: AgentStart
+        self, agent: str, position: CallPosition, start: AgentStart
     ) -> tuple[AgentTurn, Hop | None, list[Violation]]:
-        turn, hop, violations = super().arrive(agent, position, call)
+        turn, hop, violations = super().arrive(agent, position, start)
         turn.first = False  # whatever it was told came from the other side, not from the user
         return turn, hop, violations
 

@@ -68,7 +68,7 @@ def save_pending(ledger: Ledger, pending: PendingHandoff, after: AgentTurn | Non
         )
     return {
         "sender": None if sender is after else save_turn(ledger, sender),
-        "receiver": pending.hop and pending.hop.node.agent,
+        "receiver": pending.receiver,
         "note": _save_message(pending.message),
         "unclear": pending.unclear,
     }
@@ -81,7 +81,7 @@ def load_pending(
     message = _load_message(data["note"])
     if data["receiver"] is None:
         pending = PendingHandoff(
-            sender, message, fingerprint(message[:3]) if ledger.max_repeats else None, None
+            sender, message, fingerprint(message[:3]) if ledger.limits.max_repeats else None, None
         )
     else:
         pending = _recheck(ledger, sender, data["receiver"], message, position)
@@ -100,11 +100,9 @@ def _recheck(
     node = ledger.extend(sender.node, receiver)
     hop = Hop(sender, node, "transfer", message, position.branch.repeats, False)
     violations = [*hops.check_route(hop, ledger.policy), *hops.check_input(hop, ledger.policy)]
-    too_far = node.depth > ledger.max_hops
-    if too_far or ledger.total > ledger.max_total_hops:
-        limit = "max_hops" if too_far else "max_total_hops"
+    if limit := ledger.limits.exceeded(node.depth, ledger.total):
         loop = sender.node.find(node.agent) is not None
-        violations.append(hops.over_limit(sender.agent, node, limit, getattr(ledger, limit), loop))
+        violations.append(hops.over_limit(sender.agent, node, limit, loop))
     pending = PendingHandoff(sender, hop.message, None, hop)
     pending.violations = violations
     return pending

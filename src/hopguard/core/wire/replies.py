@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from hopguard.core.errors import Violation
 from hopguard.core.ledger import Ledger
-from hopguard.core.turns import NO_MESSAGE, CallPosition, Hop
+from hopguard.core.turns import CallPosition
 from hopguard.core.wire import envelope, parts
 from hopguard.core.wire.envelope import BranchState, ContinuedLedger
 from hopguard.core.wire.parts import Data
@@ -32,42 +32,30 @@ def make(ledger: ContinuedLedger, raised: Violation | None) -> Data:
 
 
 def take(ledger: Ledger, data: Data, position: CallPosition, sent: BranchState) -> Violation | None:
-    """Enter the reply to a call made at ``place``, and return the violation that ended it."""
+    """Take in the reply to a call made at ``position``, and return the violation that ended it."""
     with ledger.lock:
         # The difference, not the total: calls made side by side each started from the same one.
-        ledger.total += data["spent"]
+        ledger.catch_up(total=ledger.total + data["spent"])
         envelope.load_rules(ledger, data["constraints"])
         if data["tool_ran"]:
-            position.branch.repeats.tool_ran()
+            ledger.tool_ran(position.branch.repeats)
         after = data["after"] and parts.load_turn(ledger, data["after"], position)
-        _withdraw(ledger, position, sent, data["taken"])
+        for index in data["taken"]:  # the handoffs that found their receiver over there
+            ledger.withdraw(sent.waiting[index], position.branch)
         if after:
             ledger.begin(after)
             ledger.end(after, failed=False)
         before = position.branch.repeats.said()
         envelope.load_progress(ledger, data, after, position)
-        _credit(position, before)
+        _credit(ledger, position, before)
         if saved := data["tripped"] or data["raised"]:
             error = envelope.load_violation(ledger, saved, trips=bool(data["tripped"]))
             return ledger.tripped or error
         return None
 
 
-def _credit(position: CallPosition, before: dict[Hashable, int]) -> None:
+def _credit(ledger: Ledger, position: CallPosition, before: dict[Hashable, int]) -> None:
     """Note what the call said as its agent's doing: if that agent fails, a retry is no repeat."""
-    caller, repeats = position.branch.within, position.branch.repeats
-    for said, count in repeats.said().items():
-        if caller is not None and count > before.get(said, 0):
-            hop = Hop(caller, caller.node, "delegation", NO_MESSAGE, repeats, False)
-            hop.said = said
-            caller.made = [*(caller.made or ()), hop]
-
-
-def _withdraw(ledger: Ledger, position: CallPosition, sent: BranchState, taken: list[int]) -> None:
-    """Drop the handoffs that found their receiver over there."""
-    waiting = ledger.waiting_in(position.branch)
-    for pending in (sent.waiting[index] for index in taken):
-        key = pending.hop.node.agent if pending.hop else None
-        waiting[key] = [other for other in waiting.get(key, ()) if other is not pending]
-        if not waiting[key]:
-            del waiting[key]
+    for said, count in position.branch.repeats.said().items():
+        if count > before.get(said, 0):
+            ledger.credit(position.branch, said)
