@@ -1,13 +1,14 @@
 """`nox` runs every check. `nox -s tests` needs nothing but Python; `nox -l` lists the rest."""
 
 import os
+import re
 from pathlib import Path
 
 import nox
 
 nox.options.default_venv_backend = "uv|virtualenv"
 
-PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
+PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
 PYTEST = ["pytest", "pytest-timeout", "hypothesis"]
 # Each adapter's module and its extra. Their pins conflict, so each has an environment of its own.
 FRAMEWORKS = {
@@ -23,6 +24,7 @@ RIVALS = ["traceloop-sdk", "logfire", "openinference-instrumentation"]
 CORE = ["tests/guard", "tests/properties", "tests/chains", "tests/plugin"]
 # Frameworks differ in the Pythons that they support. All of them support this one.
 PYTHON = "3.11"
+each_framework = nox.parametrize("name", list(FRAMEWORKS), ids=list(FRAMEWORKS))
 
 
 def install(session, extras="", *more):
@@ -41,16 +43,21 @@ def pytest(session, *arguments, servers=False):
     session.run("pytest", "-q", *arguments, *session.posargs, env=env)
 
 
-def install_framework(session, name, *more):
-    install(session, f"{FRAMEWORKS[name]},cel", *requirements(f"frameworks/{name}"), *more)
+def install_framework(session, name, release, *more):
+    """Install the pinned ``release``, "floor" or "newest", and all else as it was on its date."""
+    pins = Path(f"tests/frameworks/{name}/{release}.txt")
+    (date,) = re.findall(r"^# As of (\S+)$", pins.read_text("utf-8"), re.MULTILINE)
+    session.install("--exclude-newer", date, "-r", str(pins))
+    install(session, f"{FRAMEWORKS[name]},cel", "-r", str(pins), *more)
 
 
 @nox.session(python=PYTHON)
 def lint(session):
-    """ruff on all code, and mypy on the source that needs no framework."""
-    install(session, "otlp,zipkin,prometheus,cel,remote", "ruff", "mypy")
+    """ruff on all code, the layers of imports, and mypy on the source that needs no framework."""
+    install(session, "otlp,zipkin,prometheus,cel,remote", "ruff", "mypy", "import-linter")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
+    session.run("lint-imports", "--no-cache")
     session.run("mypy", "src", "--exclude", f"adapters/({'|'.join(FRAMEWORKS)})")
 
 
@@ -79,7 +86,9 @@ def oldest(session):
 @nox.session(python=PYTHON)
 def docs(session):
     """The examples and the manual, and installing from a wheel and from git."""
-    install(session, "cel,openai-agents", "mypy", "uv")
+    install(
+        session, "cel", "-r", "tests/frameworks/openai_agents/newest.txt", "mypy", "uv", "grimp"
+    )
     pytest(session, "tests/examples", "tests/docs")
 
 
@@ -90,13 +99,28 @@ def load(session):
     pytest(session, "tests/load")
 
 
-@nox.session(python=PYTHON)
-@nox.parametrize("name", list(FRAMEWORKS), ids=list(FRAMEWORKS))
+@nox.session(python=PYTHON, venv_backend="uv")
+@each_framework
 def framework(session, name):
-    """One adapter against its real framework, and mypy on it."""
-    install_framework(session, name, "mypy")
-    source = next(Path("src/hopguard/adapters").glob(f"{name}*"))
-    session.run("mypy", "--follow-imports=silent", str(source))
+    """One adapter on the newest release that we have tested, and mypy on it."""
+    install_framework(session, name, "newest", "mypy")
+    session.run("mypy", "--follow-imports=silent", f"src/hopguard/adapters/{name}")
+    pytest(session, f"tests/frameworks/{name}")
+
+
+@nox.session(python=PYTHON, venv_backend="uv")
+@each_framework
+def floor(session, name):
+    """The same tests on the oldest release that we support."""
+    install_framework(session, name, "floor")
+    pytest(session, f"tests/frameworks/{name}", "-m", "not newest")
+
+
+@nox.session(python=PYTHON, default=False)
+@each_framework
+def latest(session, name):
+    """The same tests on the framework's latest release, whichever that is today."""
+    install(session, f"{FRAMEWORKS[name]},cel", *requirements(f"frameworks/{name}"))
     pytest(session, f"tests/frameworks/{name}")
 
 
@@ -135,9 +159,9 @@ def benchmark(session, rival):
         session.run("python", "benchmarks/profile_hop.py")
 
 
-@nox.session(python=PYTHON, default=False)
-@nox.parametrize("name", list(FRAMEWORKS), ids=list(FRAMEWORKS))
+@nox.session(python=PYTHON, venv_backend="uv", default=False)
+@each_framework
 def model_calls(session, name):
     """The model calls that a two-agent loop makes, with and without the guard."""
-    install_framework(session, name)
+    install_framework(session, name, "newest")
     session.run("python", "-m", "benchmarks.model_calls", name)

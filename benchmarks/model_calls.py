@@ -7,8 +7,8 @@ import sys
 from importlib import import_module
 
 from hopguard import Guard
-from tests.frameworks.conformance.teams import bouncing
-from tests.frameworks.conformance.world import REQUEST
+from hopguard.testing.conformance.teams import bouncing
+from hopguard.testing.conformance.world import REQUEST
 
 GIVE_UP = 600
 

@@ -37,7 +37,7 @@ class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class Agent(_Table):
+class AgentTable(_Table):
     """What one agent may do."""
 
     tools: list[str] | None = Field(None, description="The only tools that it may call.")
@@ -70,7 +70,7 @@ class PolicyFile(_Table):
     approval_timeout: float = Field(300, gt=0, description="Seconds to wait for the approver.")
     fallback: str | None = Field(None, description="The agent that takes over at a hop limit.")
     constraints: list[Constraint] = []
-    agents: dict[str, Agent] = {}
+    agents: dict[str, AgentTable] = {}
 
 
 def load(cls: Callable[..., G], path: str | os.PathLike[str], overrides: dict[str, Any]) -> G:
@@ -119,7 +119,7 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{key}: {problem['msg']}"
     table: type[BaseModel] = PolicyFile
     if len(where) > 1:
-        table = Agent if where[0] == "agents" else Constraint
+        table = AgentTable if where[0] == "agents" else Constraint
     if where[-1] in PolicyFile.model_fields:
         return f"{key}: unknown key (move it above the first [table])"
     if closest := difflib.get_close_matches(str(where[-1]), table.model_fields, n=1):

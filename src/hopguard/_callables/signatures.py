@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import sys
 import types
 import typing
 from collections.abc import Callable
@@ -62,6 +63,10 @@ def namespace_of(fn: Any) -> dict[str, Any]:
 
 def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
     try:
+        if sys.version_info >= (3, 14):  # an annotation may name what isn't defined yet
+            from annotationlib import Format
+
+            return inspect.signature(fn, annotation_format=Format.FORWARDREF)
         return inspect.signature(fn)
     except ValueError:  # some built-ins have none
         return inspect.signature(lambda *args, **kwargs: None)

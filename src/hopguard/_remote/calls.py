@@ -10,7 +10,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hopguard._remote.continuing import continue_request, pack, reject, scopes_without
+from hopguard._remote.continuing import continue_request, pack, scopes_without
 from hopguard._remote.sealing import (
     MAX_HEADER,
     Opened,
@@ -180,12 +180,6 @@ class IncomingCall:
             **self._opened.data,
             "constraints": [r.record for r in self.ledger.constraints.rules],
         }
-
-
-def turn_away(config: GuardConfig, rejected: Rejected) -> Violation | None:
-    """Record a rejected envelope. In observe mode there is no error, and the call goes on."""
-    violation = reject(config, rejected)
-    return violation if violation.mode == "enforce" else None
 
 
 @contextmanager

@@ -68,6 +68,10 @@ Scopes = dict[GuardConfig, Scope]
 SCOPES: ContextVar[Scopes] = ContextVar("hopguard", default={})  # noqa: B039 - copied to change
 
 
+# Where the running code stands in each adapter's run. It is kept beside the scopes, and not in one,
+# since a framework calls some hooks before its request can open. Thread pools carry both.
+FRAMES: ContextVar[dict[object, object]] = ContextVar("hopguard.frames", default={})  # noqa: B039 - copied to change
+
 _THREAD = threading.local()
 
 

@@ -31,12 +31,15 @@ class Recent(Generic[T]):
     def put(self, key: Hashable, value: T | None) -> None:
         """``None`` removes the key."""
         with self._lock:
-            if value is None:
-                self._values.pop(key, None)
-                return
-            self._values[key] = value
+            self._values.pop(key, None)  # a renewed key goes to the back of the queue
+            if value is not None:
+                self._values[key] = value
             if len(self._values) > self._size:
                 del self._values[next(iter(self._values))]
+
+
+def new_store() -> Recent[T]:
+    return Recent(MAX_PAUSES)
 
 
 class PausedAgent(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 from opentelemetry import context as otel
 
-from hopguard._runtime.context import SCOPES, Scopes, enter, leave, owner
+from hopguard._runtime.context import FRAMES, SCOPES, Scopes, enter, leave, owner
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def patch_thread_pools() -> None:
             if config.propagate and not scope.request.ended
         }
         if scopes:
-            fn = functools.partial(work.run, scopes, otel.get_current(), fn)
+            fn = functools.partial(work.run, scopes, FRAMES.get(), otel.get_current(), fn)
         return original(self, fn, *args, **kwargs)
 
     ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
@@ -45,6 +45,7 @@ class _Submission:
     def run(
         self,
         scopes: Scopes,
+        frames: dict[object, object],
         trace: otel.Context,
         fn: Callable[..., Any],
         /,
@@ -53,8 +54,10 @@ class _Submission:
     ) -> Any:
         me = owner()
         entered = enter({config: scope.moved_to(me) for config, scope in scopes.items()}, trace)
+        token = FRAMES.set(frames)
         try:
             return fn(*args, **kwargs)
         finally:
             self._done = True
+            FRAMES.reset(token)
             leave(entered)

@@ -1,26 +1,45 @@
-"""The interface through which an adapter reports a framework's events. See docs/adapters.md."""
+"""The kit with which an adapter is declared, and reports its framework. See docs/adapters.md."""
 
+from hopguard._runtime.pauses import Recent
+from hopguard.adapters._kit.frames import Frames, holding
 from hopguard.adapters._kit.handles import AgentRun, Run, ToolRun, current_runs, current_tools
-from hopguard.adapters._kit.models import hosted_tool_names
-from hopguard.adapters._kit.patching import (
+from hopguard.adapters._kit.marks import (
     cannot_guard,
-    holding,
-    patch,
-    require,
+    copy_marks,
+    mark,
+    marks_of,
     require_same_guard,
 )
+from hopguard.adapters._kit.models import HostedTool, hosted_tool_names
+from hopguard.adapters._kit.patching import PatchedCall, patch, require
+from hopguard.adapters._kit.pauses import PauseNotes
+from hopguard.adapters._kit.spec import Adapter, Patch, made_by
+from hopguard.adapters._kit.streams import arelay, relay
 from hopguard.core.messages import user_turns
 
 __all__ = [
+    "Adapter",
     "AgentRun",
+    "Frames",
+    "HostedTool",
+    "Patch",
+    "PatchedCall",
+    "PauseNotes",
+    "Recent",
     "Run",
     "ToolRun",
+    "arelay",
     "cannot_guard",
+    "copy_marks",
     "current_runs",
     "current_tools",
     "holding",
     "hosted_tool_names",
+    "made_by",
+    "mark",
+    "marks_of",
     "patch",
+    "relay",
     "require",
     "require_same_guard",
     "user_turns",

@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
 from hopguard._api.guard import Guard
+from hopguard._callables.signatures import signature_of
 from hopguard._remote import calls
 from hopguard._remote.calls import IncomingCall
-from hopguard._remote.continuing import check_max_age
-from hopguard._remote.sealing import Rejected, StoreUnavailable, sealer_of
-from hopguard._runtime.config import GuardConfig
-from hopguard.adapters._kit.transport import claim, extend, violation_in
+from hopguard._remote.sealing import StoreUnavailable
+from hopguard.adapters._kit.spec import Adapter, made_by
+from hopguard.adapters._kit.transport import Admission, TurnedAway, claim, extend, violation_in
 from hopguard.core.errors import Violation
 from hopguard.telemetry._failures import logger
 
@@ -24,11 +24,8 @@ Headers = list[tuple[bytes, bytes]]
 _SERVED = "hopguard.served"  # in an ASGI scope: the guards whose request an outer app has opened
 
 
-def instrument(
-    app: Any, guard: Guard, *, require_envelope: bool = False, max_age: float = 300
-) -> Any:
-    check_max_age(max_age)
-    door = _Door(guard._config, require_envelope, max_age)
+def attach(app: Any, guard: Guard, *, require_envelope: bool = False, max_age: float = 300) -> Any:
+    door = _AsgiDoor(Admission(guard, require_envelope=require_envelope, max_age=max_age))
     if not hasattr(app, "add_middleware"):
         wrapped = _Wrapped(app, door)
         claim(wrapped, guard)
@@ -46,7 +43,7 @@ def instrument(
 
 
 class _Wrapped:
-    def __init__(self, app: App, door: _Door) -> None:
+    def __init__(self, app: App, door: _AsgiDoor) -> None:
         self.app = app
         self._door = door
 
@@ -57,46 +54,35 @@ class _Wrapped:
         return getattr(self.app, name)
 
 
-class _Door:
-    def __init__(self, config: GuardConfig, required: bool, max_age: float) -> None:
-        self._config = config
-        self._sealer = sealer_of(config)
-        self._required = required
-        self._max_age = max_age
+class _AsgiDoor:
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
 
     async def serve(self, app: App, scope: Message, receive: Any, send: Send) -> None:
-        config = self._config
+        config = self._admission.config
         if scope["type"] not in ("http", "websocket") or config in scope.get(_SERVED, ()):
             return await app(scope, receive, send)
+        values = [v for name, v in scope["headers"] if name.lower() == calls.ENVELOPE.encode()]
         try:
-            incoming = await self._admit(scope)
-        except Rejected as rejected:
-            if error := calls.turn_away(config, rejected):
-                cause = [(calls.REJECTED.encode(), rejected.cause.encode())]
-                return await _refuse(scope, send, 400, error.rule, error.summary, cause)
-            incoming = None
+            header = b",".join(values).decode("latin-1") if values else None
+            incoming = await self._admission.admit_async(header)
+        except TurnedAway as refusal:
+            violation, cause = (
+                refusal.violation,
+                [(calls.REJECTED.encode(), refusal.cause.encode())],
+            )
+            return await _refuse(scope, send, 400, violation.rule, violation.summary, cause)
         except StoreUnavailable as error:
             logger.error("%s", error)
             return await _refuse(scope, send, 503, "store_unavailable", str(error), [])
         if incoming is None:
-            with calls.no_envelope(config):
+            with self._admission.inside(None):
                 return await app(scope, receive, send)
         scope[_SERVED] = (*scope.get(_SERVED, ()), config)
         if scope["type"] == "http":
             return await _Response(incoming, scope, send).serve(app, receive)
         with incoming.inside():
             await app(scope, receive, send)
-
-    async def _admit(self, scope: Message) -> IncomingCall | None:
-        values = [v for name, v in scope["headers"] if name.lower() == calls.ENVELOPE.encode()]
-        header = b",".join(values).decode("latin-1")
-        if not values and self._required:
-            raise Rejected("missing")
-        if values:
-            with calls.carried(self._config):
-                opened = await calls.read_async(self._sealer, header, self._max_age)
-                return IncomingCall(self._config, opened, header)
-        return None
 
 
 class _Response:
@@ -172,3 +158,17 @@ async def _refuse(
     ]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
+
+
+def _is_asgi(app: Any) -> bool:
+    if made_by("starlette")(app):
+        return True
+    try:
+        names = list(signature_of(app).parameters)
+    except TypeError:  # it can't be called
+        return False
+    return not isinstance(app, type) and names[1:] == ["receive", "send"]
+
+
+ADAPTER = Adapter(distribution="starlette", accepts=_is_asgi, attach=attach)
+instrument = ADAPTER.instrument

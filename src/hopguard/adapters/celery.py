@@ -12,29 +12,26 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from celery import Celery
-from celery.utils.time import maybe_iso8601, maybe_make_aware
-
 from hopguard._api.guard import Guard
 from hopguard._remote import calls
 from hopguard._remote.calls import Header, IncomingCall, OutgoingCall
-from hopguard._remote.continuing import check_max_age
-from hopguard._remote.sealing import Rejected, sealer_of
-from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import open_scope
-from hopguard.adapters._kit.transport import claim, extend, violation_in
+from hopguard.adapters._kit.spec import Adapter, made_by
+from hopguard.adapters._kit.transport import Admission, TurnedAway, claim, extend, violation_in
 from hopguard.core.errors import ConfigurationError
 
 _HOUSEKEEPING = "celery.backend_cleanup"  # celery beat sends it, from no request
 
 
-def instrument(
+def attach(
     app: Any, guard: Guard, *, require_envelope: bool = False, max_age: float = 86400
 ) -> Any:
+    from celery import Celery
+
     if not isinstance(app, Celery):
         raise ConfigurationError("Instrument the Celery app, which covers all of its tasks.")
-    check_max_age(max_age)
-    courier = _Courier(app, claim(app, guard), require_envelope, max_age)
+    courier = _Courier(app, Admission(guard, require_envelope=require_envelope, max_age=max_age))
+    claim(app, guard)
 
     class GuardedTask:
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -69,11 +66,11 @@ class _Delivery:
 
 
 class _Courier:
-    def __init__(self, app: Any, config: GuardConfig, required: bool, max_age: float) -> None:
+    def __init__(self, app: Any, admission: Admission) -> None:
         self._app = app
-        self._config = config
-        self._required = required
-        self._max_age = max_age
+        self._admission = admission
+        self._config = admission.config
+        self._max_age = admission.max_age
 
     def call(self, task: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         request = task.request
@@ -87,7 +84,7 @@ class _Courier:
             return body(*args, **kwargs)
         incoming = delivery.incoming = self._admit(task)
         try:
-            with incoming.inside() if incoming else calls.no_envelope(self._config):
+            with self._admission.inside(incoming):
                 return body(*args, **kwargs)
         except BaseException:
             delivery.failed = True
@@ -141,19 +138,11 @@ class _Courier:
         return _delivery(task.request) if task else None
 
     def _admit(self, task: Any) -> IncomingCall | None:
-        config = self._config
         header = (task.request.headers or {}).get(calls.ENVELOPE)
         try:
-            if header is not None:
-                with calls.carried(config):
-                    opened = calls.read(sealer_of(config), header, self._max_age)
-                    return IncomingCall(config, opened, header)
-            elif self._required and task.name != _HOUSEKEEPING:
-                raise Rejected("missing")
-        except Rejected as rejected:
-            if error := calls.turn_away(config, rejected):
-                raise error from None
-        return None
+            return self._admission.admit(header, exempt=task.name == _HOUSEKEEPING)
+        except TurnedAway as refusal:
+            raise refusal.violation from None
 
 
 def _delivery(request: Any) -> _Delivery | None:
@@ -162,6 +151,12 @@ def _delivery(request: Any) -> _Delivery | None:
 
 def _due(countdown: float | None, eta: Any) -> float:
     """The ETA goes into the envelope's date, since anyone on the broker can edit Celery's own."""
+    from celery.utils.time import maybe_iso8601, maybe_make_aware
+
     if countdown:
         return time.time() + countdown
     return float(maybe_make_aware(maybe_iso8601(eta)).timestamp()) if eta else 0
+
+
+ADAPTER = Adapter(distribution="celery", accepts=made_by("celery"), attach=attach)
+instrument = ADAPTER.instrument

@@ -14,6 +14,7 @@ from hopguard._api.guard import Guard
 from hopguard._remote import calls
 from hopguard._remote.calls import OutgoingCall
 from hopguard._runtime.config import GuardConfig
+from hopguard.adapters._kit.spec import Adapter, made_by
 from hopguard.adapters._kit.transport import claim
 from hopguard.core.errors import ConfigurationError
 from hopguard.core.policy import names, require
@@ -21,12 +22,12 @@ from hopguard.core.policy import names, require
 _PORTS = {"http": 80, "https": 443}
 
 
-def instrument(client: Any, guard: Guard, *, hosts: Iterable[str]) -> Any:
+def attach(client: Any, guard: Guard, *, hosts: Iterable[str]) -> Any:
     if isinstance(client, type) or not hasattr(client, "event_hooks"):
         raise ConfigurationError("Instrument an httpx Client or AsyncClient that you have made.")
     listed = [_Host.parse(entry) for entry in names("hosts", hosts)]
     require(bool(listed), "hosts", "the services that share this guard's keys", [])
-    hooks = _Hooks(claim(client, guard), listed)
+    hooks = _ClientHooks(claim(client, guard), listed)
     is_async = inspect.iscoroutinefunction(client.send)
     # Nearest the wire, so that the app's own hooks, which may log headers or raise for a status,
     # come neither between the envelope and its destination nor ahead of a violation.
@@ -68,7 +69,7 @@ class _SentCall(NamedTuple):
     headers: list[str]  # those that were added to the request
 
 
-class _Hooks:
+class _ClientHooks:
     def __init__(self, config: GuardConfig, hosts: list[_Host]) -> None:
         self._config = config
         self._hosts = hosts
@@ -121,3 +122,7 @@ def _returned(response: Any) -> OutgoingCall | None:
     if outgoing and response.status_code == 400 and calls.REJECTED in response.headers:
         outgoing.turned_away(response.headers[calls.REJECTED], response.request.url.host)
     return outgoing
+
+
+ADAPTER = Adapter(distribution="httpx", accepts=made_by("httpx", "httpx2"), attach=attach)
+instrument = ADAPTER.instrument

@@ -108,11 +108,18 @@ def judge(
     return verdict
 
 
-def check_ungated(ledger: Ledger, turn: AgentTurn, tool: str) -> None:
-    """Refuse to look guarded where a rule names a tool whose calls can't be seen."""
-    verdict = Verdict(tool, turn, ledger.policy.mode)
-    _check_allowed(verdict, turn, ledger.policy.rules(turn.agent).tools, turn.own.tools)
-    named = any(rule.constraint.mode == "enforce" for rule in ledger.constraints.naming(tool))
+def check_ungated(
+    ledger: Ledger, turn: AgentTurn, tool: str, aliases: Sequence[str] = (), *, acts: bool = True
+) -> None:
+    """Refuse to look guarded where a rule names a tool whose calls can't be seen.
+
+    An agent's ``tools`` has to list it only if it ``acts``.
+    """
+    verdict = Verdict(tool, turn, ledger.policy.mode, aliases)
+    if acts:
+        _check_allowed(verdict, turn, ledger.policy.rules(turn.agent).tools, turn.own.tools)
+    rules = (rule for name in verdict.names for rule in ledger.constraints.naming(name))
+    named = any(rule.constraint.mode == "enforce" for rule in rules)
     if (named or verdict.violations) and ledger.policy.mode == "enforce":
         raise ConfigurationError(
             f"A rule restricts the tool {tool!r} of {turn.agent!r}, but that tool runs where "

@@ -5,9 +5,9 @@ import asyncio
 import agent_framework as af
 
 import hopguard
+from hopguard.testing.conformance.teams import make_guard
+from hopguard.testing.conformance.world import Agent, Call
 from tests.frameworks.agent_framework.driver import agents, events_of, team_builder
-from tests.frameworks.conformance.teams import make_guard
-from tests.frameworks.conformance.world import Agent, Call
 
 
 def guarded(builder, **options):

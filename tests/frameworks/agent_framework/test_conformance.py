@@ -1,5 +1,5 @@
+from hopguard.testing.conformance import Conformance
 from tests.frameworks.agent_framework.driver import driver
-from tests.frameworks.conformance import Conformance
 
 
 class TestConformance(Conformance):

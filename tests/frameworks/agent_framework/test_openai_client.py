@@ -8,11 +8,11 @@ from agent_framework.openai import OpenAIChatClient
 from agent_framework_orchestrations import HandoffAgentUserRequest
 from openai import AsyncOpenAI
 
+from hopguard.testing.conformance.teams import handoff
+from hopguard.testing.conformance.words import assert_briefed
+from hopguard.testing.conformance.world import REQUEST, Call, Pass, Say
 from tests.frameworks.agent_framework.apps import guarded, run, team
 from tests.frameworks.agent_framework.driver import contents, requests_in
-from tests.frameworks.conformance.teams import handoff
-from tests.frameworks.conformance.words import assert_briefed
-from tests.frameworks.conformance.world import REQUEST, Call, Pass, Say
 
 
 def read(item):

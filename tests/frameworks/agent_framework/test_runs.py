@@ -12,11 +12,11 @@ from agent_framework_orchestrations import SequentialBuilder
 
 import hopguard
 from hopguard import ConfigurationError
+from hopguard.testing.conformance.teams import handoff, make_guard
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Pass, World
 from tests import pages
 from tests.frameworks.agent_framework.apps import guarded, run, step, team
 from tests.frameworks.agent_framework.driver import agents, events_of
-from tests.frameworks.conformance.teams import handoff, make_guard
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, Pass, World
 
 STEPS = ("invoke_workflow", "invoke_agent", "execute_tool", "handoff")
 

@@ -14,11 +14,11 @@ from agent_framework_orchestrations import (
 )
 
 import hopguard
+from hopguard.testing.conformance.teams import handoff, make_guard
+from hopguard.testing.conformance.words import assert_briefed
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Delegate, Pass, Say, World
 from tests.frameworks.agent_framework.apps import deleter, edges, guarded, run, step, team
 from tests.frameworks.agent_framework.driver import Model, agents, team_builder
-from tests.frameworks.conformance.teams import handoff, make_guard
-from tests.frameworks.conformance.words import assert_briefed
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, Delegate, Pass, Say, World
 
 WORKERS = ["w1", "w2", "w3", "w4"]
 

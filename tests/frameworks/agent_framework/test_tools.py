@@ -12,10 +12,10 @@ import pytest
 
 import hopguard
 from hopguard import Constraint
+from hopguard.testing.conformance.teams import handoff
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Delegate, World
 from tests.frameworks.agent_framework.apps import guarded, run, team
 from tests.frameworks.agent_framework.driver import Model, agents, events_of, team_builder
-from tests.frameworks.conformance.teams import handoff
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, Delegate, World
 
 
 def alone(world, *tools, **options):

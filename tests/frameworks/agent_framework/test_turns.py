@@ -11,11 +11,11 @@ from agent_framework_orchestrations import (
 )
 
 import hopguard
+from hopguard.testing.conformance.teams import handoff, make_guard
+from hopguard.testing.conformance.words import assert_briefed
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Pass, Say, World
 from tests.frameworks.agent_framework.apps import deleter, guarded, run, step, team
 from tests.frameworks.agent_framework.driver import agents, requests_in, team_builder
-from tests.frameworks.conformance.teams import handoff, make_guard
-from tests.frameworks.conformance.words import assert_briefed
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, Pass, Say, World
 
 
 def approve(events):

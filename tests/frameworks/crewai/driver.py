@@ -24,8 +24,8 @@ from crewai.hooks.dispatch import scoped_hooks  # noqa: E402
 from crewai.tools import tool  # noqa: E402
 
 import hopguard  # noqa: E402
-from tests.frameworks.conformance import Driver  # noqa: E402
-from tests.frameworks.conformance.world import Call, Say  # noqa: E402
+from hopguard.testing.conformance import Driver  # noqa: E402
+from hopguard.testing.conformance.world import Call, Say  # noqa: E402
 
 
 def as_call(action):

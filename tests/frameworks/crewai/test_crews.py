@@ -14,8 +14,8 @@ from crewai.hooks import InterceptionPoint
 
 import hopguard
 from hopguard import ConfigurationError, HopLimitExceeded, PingPongDetected
-from tests.frameworks.conformance.teams import bouncing, handoff, make_guard, passes_once, serve
-from tests.frameworks.conformance.world import REQUEST, RULE, Agent, Call, Delegate, Say, World
+from hopguard.testing.conformance.teams import bouncing, handoff, make_guard, passes_once, serve
+from hopguard.testing.conformance.world import REQUEST, RULE, Agent, Call, Delegate, Say, World
 from tests.frameworks.crewai.driver import App, driver, task
 
 

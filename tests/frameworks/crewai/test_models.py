@@ -9,8 +9,8 @@ import pytest
 
 import hopguard
 from hopguard import ConfigurationError, Constraint, UnknownReceiver
-from tests.frameworks.conformance.teams import handoff, make_guard
-from tests.frameworks.conformance.world import REQUEST, RULE, Call, Pass, Say
+from hopguard.testing.conformance.teams import handoff, make_guard
+from hopguard.testing.conformance.world import REQUEST, RULE, Call, Pass, Say
 from tests.frameworks.crewai.driver import App, as_call, driver, flatten, task
 
 

@@ -8,8 +8,8 @@ from crewai.events.event_context import get_current_parent_id
 
 import hopguard
 from hopguard import PingPongDetected
-from tests.frameworks.conformance.teams import bouncing, handoff, make_guard, serve
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, Say, World
+from hopguard.testing.conformance.teams import bouncing, handoff, make_guard, serve
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Say, World
 from tests.frameworks.crewai.driver import driver
 
 

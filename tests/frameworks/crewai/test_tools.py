@@ -13,8 +13,8 @@ from crewai.tools import BaseTool, tool
 
 import hopguard
 from hopguard import Constraint, PingPongDetected, UnknownReceiver
-from tests.frameworks.conformance.teams import bouncing, handoff, make_guard, serve
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, Delegate, Pass, World
+from hopguard.testing.conformance.teams import bouncing, handoff, make_guard, serve
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Delegate, Pass, World
 from tests.frameworks.crewai.driver import App, driver, task
 
 PRE_TOOL = InterceptionPoint.PRE_TOOL_CALL

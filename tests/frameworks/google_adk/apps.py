@@ -1,8 +1,8 @@
 """Shorthand for the tests that build their own shape of app."""
 
 import hopguard
-from tests.frameworks.conformance.teams import make_guard
-from tests.frameworks.conformance.world import REQUEST, RULE
+from hopguard.testing.conformance.teams import make_guard
+from hopguard.testing.conformance.world import REQUEST, RULE
 from tests.frameworks.google_adk.driver import Served, driver, runner_of
 
 

@@ -17,8 +17,8 @@ from google.adk.tools import AgentTool, FunctionTool
 from google.genai import types
 
 import hopguard
-from tests.frameworks.conformance import Driver
-from tests.frameworks.conformance.world import Call, Pass, Say
+from hopguard.testing.conformance import Driver
+from hopguard.testing.conformance.world import Call, Pass, Say
 
 
 def flatten(request):

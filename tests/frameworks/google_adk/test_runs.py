@@ -16,9 +16,9 @@ from opentelemetry import trace
 import hopguard
 from hopguard import ConfigurationError, Constraint, HandoffRefused, HopLimitExceeded
 from hopguard.telemetry import AgentSpanProcessor
+from hopguard.testing.conformance.teams import bouncing, handoff, make_guard
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Delegate, Pass, Say, World
 from tests import pages
-from tests.frameworks.conformance.teams import bouncing, handoff, make_guard
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, Delegate, Pass, Say, World
 from tests.frameworks.google_adk.apps import briefed, guarded, serve, watched
 from tests.frameworks.google_adk.driver import Served, agent_of, driver, message, runner_of
 

@@ -7,8 +7,8 @@ from google.adk.workflow import START, JoinNode, RetryConfig, Workflow
 
 import hopguard
 from hopguard import Constraint, HandoffRefused, HopLimitExceeded, PingPongDetected
-from tests.frameworks.conformance.teams import bouncing, make_guard
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, Delegate, Pass, Say, World
+from hopguard.testing.conformance.teams import bouncing, make_guard
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Delegate, Pass, Say, World
 from tests.frameworks.google_adk.apps import briefed, serve, watched
 from tests.frameworks.google_adk.driver import agent_of, driver
 

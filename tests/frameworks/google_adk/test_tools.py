@@ -13,8 +13,8 @@ from pydantic import BaseModel
 
 import hopguard
 from hopguard import ConfigurationError, Constraint, HandoffRefused, UnknownReceiver, filters
-from tests.frameworks.conformance.teams import handoff, make_guard
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, Delegate, Pass, Say, World
+from hopguard.testing.conformance.teams import handoff, make_guard
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Delegate, Pass, Say, World
 from tests.frameworks.google_adk.apps import briefed, guarded, serve, watched
 from tests.frameworks.google_adk.driver import agent_of, driver, message
 

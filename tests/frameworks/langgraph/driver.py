@@ -21,8 +21,8 @@ from langgraph_supervisor import create_supervisor
 from langgraph_swarm import create_handoff_tool, create_swarm
 
 import hopguard
-from tests.frameworks.conformance import Driver
-from tests.frameworks.conformance.world import Call, Delegate, Pass, Say
+from hopguard.testing.conformance import Driver
+from hopguard.testing.conformance.world import Call, Delegate, Pass, Say
 
 ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 

@@ -1,7 +1,7 @@
 """Pieces of hand-built graphs."""
 
-from tests.frameworks.conformance.teams import make_guard
-from tests.frameworks.conformance.world import REQUEST, Agent, Say, World
+from hopguard.testing.conformance.teams import make_guard
+from hopguard.testing.conformance.world import REQUEST, Agent, Say, World
 from tests.frameworks.langgraph.driver import Model, ask, driver
 
 # isort: split

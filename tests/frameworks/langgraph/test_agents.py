@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 import hopguard
 from hopguard import HandoffRefused, HopLimitExceeded, PingPongDetected
-from tests.frameworks.conformance.teams import handoff, make_guard
-from tests.frameworks.conformance.world import RULE, Agent, Call, Pass, World
+from hopguard.testing.conformance.teams import handoff, make_guard
+from hopguard.testing.conformance.world import RULE, Agent, Call, Pass, World
 from tests.frameworks.langgraph.driver import build_agent, driver
 from tests.frameworks.langgraph.graphs import (
     both,

@@ -1,4 +1,4 @@
-from tests.frameworks.conformance import Conformance
+from hopguard.testing.conformance import Conformance
 from tests.frameworks.langgraph.driver import driver
 
 

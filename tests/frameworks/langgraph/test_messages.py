@@ -14,8 +14,8 @@ from langchain_core.messages import (
 )
 
 from hopguard import filters
-from tests.frameworks.conformance.teams import make_guard
-from tests.frameworks.conformance.world import REQUEST, RULE
+from hopguard.testing.conformance.teams import make_guard
+from hopguard.testing.conformance.world import REQUEST, RULE
 
 CALL = {"name": "read_records", "args": {}, "id": "1"}
 RESULT = ToolMessage("3 rows", tool_call_id="1")

@@ -14,9 +14,9 @@ from opentelemetry.trace import StatusCode
 
 import hopguard
 from hopguard import ConfigurationError, HopLimitExceeded
+from hopguard.testing.conformance.teams import bouncing, handoff, make_guard
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, World
 from tests import pages
-from tests.frameworks.conformance.teams import bouncing, handoff, make_guard
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, World
 from tests.frameworks.langgraph.driver import Model, ask, build_agent, driver
 from tests.frameworks.langgraph.graphs import builder_of, commanders, saying, serve, speaker
 

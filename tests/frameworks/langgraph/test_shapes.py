@@ -7,8 +7,8 @@ from langgraph.types import Send
 from langgraph_supervisor import create_handoff_tool, create_supervisor
 
 from hopguard import HandoffRefused, HopLimitExceeded, PingPongDetected, UnknownReceiver
-from tests.frameworks.conformance.teams import bouncing, make_guard
-from tests.frameworks.conformance.world import REQUEST, Agent, Delegate, Pass, World
+from hopguard.testing.conformance.teams import bouncing, make_guard
+from hopguard.testing.conformance.world import REQUEST, Agent, Delegate, Pass, World
 from tests.frameworks.langgraph.driver import Model, ask, build_agent, driver
 from tests.frameworks.langgraph.graphs import (
     both,

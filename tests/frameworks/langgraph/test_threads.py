@@ -14,8 +14,8 @@ from opentelemetry.trace import StatusCode
 
 import hopguard
 from hopguard import HandoffRefused, HopLimitExceeded
-from tests.frameworks.conformance.teams import handoff, make_guard
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, Delegate, Pass, World
+from hopguard.testing.conformance.teams import handoff, make_guard
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Delegate, Pass, World
 from tests.frameworks.langgraph.driver import APPROVE, ask, build_agent, driver
 from tests.frameworks.langgraph.graphs import (
     THREAD,

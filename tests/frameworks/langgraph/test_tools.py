@@ -15,8 +15,8 @@ from opentelemetry.trace import StatusCode
 
 import hopguard
 from hopguard import ConfigurationError, Constraint, HopLimitExceeded, ToolBlocked, filters
-from tests.frameworks.conformance.teams import handoff, make_guard
-from tests.frameworks.conformance.world import REQUEST, RULE, Agent, Call, Delegate, World
+from hopguard.testing.conformance.teams import handoff, make_guard
+from hopguard.testing.conformance.world import REQUEST, RULE, Agent, Call, Delegate, World
 from tests.frameworks.langgraph.driver import Model, ask, build_agent, driver
 from tests.frameworks.langgraph.graphs import both, builder_of, saying, serve, speaker, tool_loop
 

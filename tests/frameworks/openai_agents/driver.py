@@ -1,22 +1,22 @@
 import asyncio
 import json
-import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import agents
 from agents import Agent, Runner, SQLiteSession, function_tool, handoff
-from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 
 import hopguard
-from tests.frameworks.conformance import Driver
-from tests.frameworks.conformance.world import Call, Pass, Say
+from hopguard.adapters.openai_agents import ADAPTER
+from hopguard.testing.conformance import Driver
+from hopguard.testing.conformance.world import Call, Pass, Say
+from tests.frameworks.openai_agents.scripted import ScriptedModel, assistant_message, function_call
 
 agents.set_tracing_disabled(True)
 
 
-def flatten(call):
-    yield "system", call.system_instructions or ""
-    for item in call.input:
+def flatten(instructions, given):
+    yield "system", instructions or ""
+    for item in given:
         if "role" in item:
             content = item["content"]
             yield item["role"], content if isinstance(content, str) else content[0]["text"]
@@ -28,10 +28,10 @@ def flatten(call):
 
 def items(action):
     def call(name, arguments):
-        return function_call(name, json.dumps(arguments), call_id=uuid.uuid4().hex)
+        return function_call(name, json.dumps(arguments))
 
     if isinstance(action, Say):
-        return [assistant_message(action.text, item_id=uuid.uuid4().hex)]
+        return [assistant_message(action.text)]
     if isinstance(action, Call):
         return [call(action.tool, action.args)]
     if isinstance(action, Pass):
@@ -40,12 +40,10 @@ def items(action):
 
 
 def model(world, name):
-    def respond(call):
-        scripted.enqueue(ModelStep.respond(respond))
-        return [item for action in world.respond(name, flatten(call)) for item in items(action)]
+    def respond(*call):
+        return [item for action in world.respond(name, flatten(*call)) for item in items(action)]
 
-    scripted = ScriptedModel([ModelStep.respond(respond)] * 60)
-    return scripted
+    return ScriptedModel(respond)
 
 
 class Hooks(agents.RunHooks):
@@ -70,9 +68,11 @@ class App:
     runner: type = Runner
     options: dict = field(default_factory=dict)
     sessions: dict | None = None
+    confirm: tuple = ()
 
 
 class OpenAIDriver(Driver):
+    adapter = ADAPTER
     styles = ("sync", "async", "stream")
     gaps = {  # noqa: RUF012
         "test_a_fixed_pipeline_of_five_is_untouched": (
@@ -90,6 +90,8 @@ class OpenAIDriver(Driver):
         for name, spec in world.agents.items():
             built[name].tools = [tools[tool] for tool in spec.tools]
             built[name].tools += [built[n].as_tool(n, f"Ask {n}.") for n in spec.delegates_to]
+            if spec.hosted:
+                built[name].tools.append(agents.ShellTool(environment={"type": "container_auto"}))
             built[name].handoffs = [
                 handoff(built[n], input_filter=forget) if world.agents[n].forgetful else built[n]
                 for n in spec.passes_to
@@ -98,7 +100,21 @@ class OpenAIDriver(Driver):
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
         options = {"hooks": Hooks(world)} if hooks else {}
-        return App(world, self.build(world, confirm)[:1], Runner, options, {} if stored else None)
+        steps = self.build(world, confirm)[:1]
+        return App(world, steps, Runner, options, {} if stored else None, confirm)
+
+    def rebuild(self, app):
+        return replace(app, steps=self.build(app.world, app.confirm)[:1], runner=Runner)
+
+    def start(self, app, text, style, conversation):
+        result = self.once(app, app.steps[0], text, style, conversation)
+        return (result.to_state().to_string(), conversation) if result.interruptions else None
+
+    def resume(self, app, paused, style):
+        state = asyncio.run(agents.RunState.from_string(app.steps[0], paused[0]))
+        for item in state.get_interruptions():
+            state.approve(item)
+        return self.start(app, state, style, paused[1])
 
     def pipeline(self, world):
         return App(world, self.build(world))
@@ -107,26 +123,26 @@ class OpenAIDriver(Driver):
         app.runner = hopguard.instrument(app.runner, guard)
         return app
 
-    def run(self, app, text, style, conversation=None):
+    def once(self, app, agent, given, style, conversation):
         options = dict(app.options)
         if app.sessions is not None:
             options["session"] = app.sessions.setdefault(conversation, SQLiteSession(conversation))
 
-        def once(agent, given):
-            if style == "sync":
-                return app.runner.run_sync(agent, given, **options)
-            return asyncio.run(self.arun(app.runner, agent, given, style, options))
+        if style == "sync":
+            return app.runner.run_sync(agent, given, **options)
+        return asyncio.run(self.arun(app.runner, agent, given, style, options))
 
+    def run(self, app, text, style, conversation=None):
         if len(app.steps) > 1 and style != "sync":
             return asyncio.run(self.arun_steps(app, text, style))
         for agent in app.steps:
-            result = once(agent, text)
+            result = self.once(app, agent, text, style, conversation)
             while result.interruptions:
                 app.world.hooked.append("paused")
                 state = result.to_state()
                 for item in result.interruptions:
                     state.approve(item)
-                result = once(agent, state)
+                result = self.once(app, agent, state, style, conversation)
             text = result.final_output
         return text
 

@@ -9,7 +9,6 @@ import pytest
 from agents import Agent, RunConfig, Runner, RunState, SQLiteSession, function_tool, handoff
 from agents.mcp import MCPServerStdio
 from agents.run_config import ModelInputData
-from agents.testing import ScriptedModel, assistant_message
 from openai.types.responses import ResponseCustomToolCall
 from opentelemetry import trace
 from pydantic import BaseModel
@@ -17,12 +16,13 @@ from pydantic import BaseModel
 import hopguard
 from hopguard import ConfigurationError, Constraint, HandoffPackage, HopLimitExceeded, ToolBlocked
 from hopguard.telemetry import AgentSpanProcessor
-from tests.frameworks.conformance import teams
-from tests.frameworks.conformance import world as script
-from tests.frameworks.conformance.teams import bouncing, make_guard
-from tests.frameworks.conformance.words import assert_briefed
-from tests.frameworks.conformance.world import REQUEST, RULE, Call, Delegate, World
+from hopguard.testing.conformance import teams
+from hopguard.testing.conformance import world as script
+from hopguard.testing.conformance.teams import bouncing, make_guard
+from hopguard.testing.conformance.words import assert_briefed
+from hopguard.testing.conformance.world import REQUEST, RULE, Call, Delegate, World
 from tests.frameworks.openai_agents.driver import driver
+from tests.frameworks.openai_agents.scripted import ScriptedModel, assistant_message
 from tests.pages import ROOT, run, run_page
 
 styles = pytest.mark.parametrize("style", driver.styles)
@@ -232,7 +232,7 @@ def test_a_custom_tool_is_gated_too(name):
     ran = []
     tool = agents.CustomTool(name, "Do.", lambda context, text: ran.append(text) or "ok")
     call = ResponseCustomToolCall(type="custom_tool_call", name=name, input="x", call_id="1")
-    agent = Agent("a", tools=[tool], model=ScriptedModel([[call], [assistant_message("done")]]))
+    agent = Agent("a", tools=[tool], model=ScriptedModel.of([call], [assistant_message("done")]))
     try:
         guarded().run_sync(agent, REQUEST)
     except ToolBlocked:
@@ -241,7 +241,7 @@ def test_a_custom_tool_is_gated_too(name):
 
 
 def test_a_rule_on_a_hosted_tool_is_refused_before_the_model_is_called():
-    model = ScriptedModel([[assistant_message("done")]])
+    model = ScriptedModel.of([assistant_message("done")])
     agent = Agent("a", tools=[agents.WebSearchTool()], model=model)
     with pytest.raises(ConfigurationError, match="'web_search'"):
         guarded(make_guard(constraints=[Constraint("C", "web_*")])).run_sync(agent, REQUEST)
@@ -259,6 +259,7 @@ def test_the_session_names_the_conversation(spans):
     assert {s.attributes["gen_ai.conversation.id"] for s in spans.get_finished_spans()} == {"s-1"}
 
 
+@pytest.mark.newest  # they script the model with agents.testing, which is new in 0.21
 def test_the_example_and_the_page(tmp_path):
     example = ROOT / "examples/frameworks/openai_agents_ping_pong.py"
     printed = run([sys.executable, str(example)], tmp_path)

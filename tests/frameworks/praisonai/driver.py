@@ -25,8 +25,8 @@ from praisonaiagents.agent.handoff import HandoffConfig, HandoffToolPolicy  # no
 from praisonaiagents.approval import ApprovalDecision  # noqa: E402
 from praisonaiagents.hooks import wrap_model_call, wrap_tool_call  # noqa: E402
 
-from tests.frameworks.conformance import Driver  # noqa: E402
-from tests.frameworks.conformance.world import Call, Delegate, Pass, Say  # noqa: E402
+from hopguard.testing.conformance import Driver  # noqa: E402
+from hopguard.testing.conformance.world import Call, Delegate, Pass, Say  # noqa: E402
 
 SHARED_HISTORY = {
     "test_fifty_concurrent_requests_share_nothing": (

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 import hopguard
 from hopguard import HandoffRefused, HopLimitExceeded, PingPongDetected
-from tests.frameworks.conformance.teams import bouncing, handoff, make_guard, serve
-from tests.frameworks.conformance.world import (
+from hopguard.testing.conformance.teams import bouncing, handoff, make_guard, serve
+from hopguard.testing.conformance.world import (
     REQUEST,
     Agent,
     Call,

@@ -8,9 +8,9 @@ import pytest
 
 import hopguard
 from hopguard import ConfigurationError
+from hopguard.testing.conformance.teams import handoff, make_guard
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, World
 from tests import pages
-from tests.frameworks.conformance.teams import handoff, make_guard
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, World
 from tests.frameworks.praisonai.driver import LiteLLMDriver, driver
 
 PAGE = "docs/frameworks/praisonai.md"

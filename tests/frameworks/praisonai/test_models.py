@@ -7,8 +7,8 @@ from praisonaiagents.llm.openai_client import OpenAIClient
 
 import hopguard
 from hopguard import RequestAltered
-from tests.frameworks.conformance.teams import handoff, make_guard, passes_once, serve
-from tests.frameworks.conformance.world import REQUEST, RULE, Call, Pass, Say
+from hopguard.testing.conformance.teams import handoff, make_guard, passes_once, serve
+from hopguard.testing.conformance.world import REQUEST, RULE, Call, Pass, Say
 from tests.frameworks.praisonai import provider
 from tests.frameworks.praisonai.driver import LiteLLMDriver, PraisonAIDriver, driver
 

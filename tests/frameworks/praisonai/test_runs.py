@@ -9,8 +9,8 @@ import pytest
 
 import hopguard
 from hopguard import HopLimitExceeded
-from tests.frameworks.conformance.teams import bouncing, handoff, make_guard
-from tests.frameworks.conformance.world import (
+from hopguard.testing.conformance.teams import bouncing, handoff, make_guard
+from hopguard.testing.conformance.world import (
     REQUEST,
     Agent,
     Call,

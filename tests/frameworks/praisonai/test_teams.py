@@ -7,8 +7,8 @@ from praisonaiagents import AgentFlow, AgentTeam, Task, parallel, repeat
 
 import hopguard
 from hopguard import HopLimitExceeded
-from tests.frameworks.conformance.teams import bouncing, make_guard
-from tests.frameworks.conformance.world import (
+from hopguard.testing.conformance.teams import bouncing, make_guard
+from hopguard.testing.conformance.world import (
     REQUEST,
     RULE,
     Agent,

@@ -13,8 +13,8 @@ from praisonaiagents.approval import ApprovalDecision
 
 import hopguard
 from hopguard import ConfigurationError, Constraint
-from tests.frameworks.conformance.teams import handoff, make_guard, serve
-from tests.frameworks.conformance.world import REQUEST, Agent, Call, Delegate, World
+from hopguard.testing.conformance.teams import handoff, make_guard, serve
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Delegate, World
 from tests.frameworks.praisonai.driver import LiteLLMDriver, connect, driver
 
 both = pytest.mark.parametrize("style", ["sync", "async"])

@@ -14,8 +14,8 @@ from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
 import hopguard
-from tests.frameworks.conformance import Driver
-from tests.frameworks.conformance.world import Call, Pass, Say
+from hopguard.testing.conformance import Driver
+from hopguard.testing.conformance.world import Call, Pass, Say
 
 ROLES = {"system-prompt": "system", "user-prompt": "user", "text": "assistant"}
 

@@ -2,8 +2,8 @@
 
 import pydantic_ai
 
-from tests.frameworks.conformance import world as script
-from tests.frameworks.conformance.teams import make_guard
+from hopguard.testing.conformance import world as script
+from hopguard.testing.conformance.teams import make_guard
 from tests.frameworks.pydantic_ai.driver import model
 
 

@@ -10,9 +10,9 @@ from pydantic_ai.run import AgentRunResult
 
 import hopguard
 from hopguard import HopLimitExceeded, PingPongDetected, UnknownReceiver, instrument
-from tests.frameworks.conformance.teams import make_guard
-from tests.frameworks.conformance.words import assert_briefed
-from tests.frameworks.conformance.world import REQUEST, RULE, Call, Say
+from hopguard.testing.conformance.teams import make_guard
+from hopguard.testing.conformance.words import assert_briefed
+from hopguard.testing.conformance.world import REQUEST, RULE, Call, Say
 from tests.frameworks.pydantic_ai.driver import arun, driver, run_once
 from tests.frameworks.pydantic_ai.helpers import agent, scripted, watching
 

@@ -14,10 +14,10 @@ from pydantic_ai.models.function import FunctionModel
 
 import hopguard
 from hopguard import ConfigurationError, instrument
+from hopguard.testing.conformance.teams import make_guard
+from hopguard.testing.conformance.words import assert_briefed
+from hopguard.testing.conformance.world import REQUEST, Call
 from tests import pages
-from tests.frameworks.conformance.teams import make_guard
-from tests.frameworks.conformance.words import assert_briefed
-from tests.frameworks.conformance.world import REQUEST, Call
 from tests.frameworks.pydantic_ai.driver import model
 from tests.frameworks.pydantic_ai.helpers import agent, scripted, watching
 

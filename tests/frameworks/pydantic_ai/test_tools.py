@@ -27,8 +27,8 @@ from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.native_tools import WebSearchTool
 
 from hopguard import ConfigurationError, Constraint, ToolBlocked, instrument
-from tests.frameworks.conformance.teams import make_guard
-from tests.frameworks.conformance.world import REQUEST, Call, Say
+from hopguard.testing.conformance.teams import make_guard
+from hopguard.testing.conformance.world import REQUEST, Call, Say
 from tests.frameworks.pydantic_ai.driver import run_once
 from tests.frameworks.pydantic_ai.helpers import agent, scripted, told
 

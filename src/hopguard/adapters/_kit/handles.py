@@ -19,6 +19,7 @@ from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.context import SCOPES, Scope, enter, leave, owner
 from hopguard._runtime.entry import RequestEntry
 from hopguard._runtime.tool import GatedCall
+from hopguard.adapters._kit.models import HostedTool, hosted_tools, transfers_to_nobody
 from hopguard.core.errors import ConfigurationError
 from hopguard.core.gate import check_ungated
 from hopguard.core.records import Handoff, HandoffPackage
@@ -126,6 +127,10 @@ class Run:
     def check(self) -> None:
         """Raise the violation that has tripped the request, if any."""
         self._request.check()
+
+    def is_current(self) -> bool:
+        """False once it has closed, and under a request or a run that was opened inside it."""
+        return self in current_runs()
 
     def knows(self, name: str) -> bool:
         """Whether the guard has an agent of this name: decorated, declared or in ``agents``."""
@@ -287,6 +292,43 @@ class AgentRun:
             return seen
         native = dict(zip(map(id, chat), messages, strict=True))
         return [native[id(item)] if id(item) in native else from_chat(item) for item in seen]
+
+    def before_model(
+        self,
+        messages: list[Any],
+        *,
+        tools: Iterable[HostedTool | Mapping[str, Any]] = (),
+        instructions: str = "",
+        as_chat: Callable[[Any], dict[str, Any]] | None = None,
+        from_chat: Callable[[dict[str, Any]], Any] | None = None,
+    ) -> list[Any]:
+        """Report a model's request, and return the messages to send, as `read` does.
+
+        ``tools`` are those offered: definitions in a provider's format, and a `HostedTool` for each
+        object that you don't know to be local. A rule on a hosted one is a ``ConfigurationError``.
+        """
+        self.run.check()
+        for tool in hosted_tools(tools):
+            ledger = self._active.request.ledger
+            check_ungated(ledger, self._turn, tool.name, tool.aliases, acts=tool.acts)
+        return self.read(messages, instructions=instructions, as_chat=as_chat, from_chat=from_chat)
+
+    def after_model(
+        self,
+        calls: Iterable[str],
+        *,
+        offered: Collection[str],
+        receivers: Collection[str],
+        text: str = "",
+        prefixes: tuple[str, ...] = ("transfer_to_",),
+    ) -> None:
+        """Report a model's response: its ``text``, and the names of the tools that it ``calls``.
+
+        ``offered`` names the tools that exist, and ``receivers`` the agents that it can hand to.
+        ``prefixes`` is how this framework's transfer tools begin. One to nobody is a violation.
+        """
+        for name in transfers_to_nobody(calls, offered, receivers, prefixes):
+            self.hand_off(name, reachable=receivers, reason=text)
 
     def hand_off(
         self,

@@ -1,27 +1,86 @@
-"""Attaching to a framework: wrapping its functions, and refusing what can't be guarded."""
+"""Wrapping a framework's functions, and taking the wrappers off again."""
 
 from __future__ import annotations
 
 import inspect
+import pkgutil
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from typing import Any, SupportsIndex, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, SupportsIndex
 from weakref import WeakKeyDictionary
 
 import wrapt
 
-from hopguard._api.guard import Guard
+from hopguard._callables.signatures import ABSENT, Args, Kwargs, Slot, signature_of
 from hopguard.core.errors import ConfigurationError
-from hopguard.telemetry._failures import logger
 
-T = TypeVar("T")
 Wrapper = Callable[..., Any]
 
-_patched: WeakKeyDictionary[Any, set[tuple[str, Wrapper]]] = WeakKeyDictionary()
-_lock = threading.Lock()
+
+class PatchedCall:
+    """One call of a patched function. Arguments that a wrapper doesn't name pass untouched."""
+
+    __slots__ = ("_slots", "args", "kwargs", "original")
+
+    def __init__(
+        self, original: Callable[..., Any], args: Args, kwargs: Kwargs, slots: Mapping[str, Slot]
+    ) -> None:
+        self.original = original
+        self.args = args
+        self.kwargs = kwargs
+        self._slots = slots
+
+    @property
+    def instance(self) -> Any:
+        """A method's ``self`` or ``cls``."""
+        return self.args[0]
+
+    def __getitem__(self, name: str) -> Any:
+        """Return an argument that the patch ``reads``, however it was passed, or its default."""
+        value = self._slots[name].get(self.args, self.kwargs)
+        if value is ABSENT:
+            signature_of(self.original).bind(*self.args, **self.kwargs)  # Python's own TypeError
+            raise ConfigurationError(
+                f"hopguard can't find the argument {name!r} of {self.original!r}. If your code "
+                "wraps that function, put functools.wraps on the wrapper."
+            )
+        return value
+
+    def proceed(self, /, **changes: Any) -> Any:
+        """Call the original, with new values for some of its arguments."""
+        args, kwargs = self.args, self.kwargs
+        for name, value in changes.items():
+            if name in self._slots:
+                args, kwargs = self._slots[name].put(args, kwargs, value)
+            else:
+                kwargs = {**kwargs, name: value}
+        return self.original(*args, **kwargs)
+
+
+def locate(target: str) -> tuple[Any, str]:
+    """Return the owner of ``"module:Class.name"``, or ``None`` if that is missing, and the name."""
+    module, _, path = target.partition(":")
+    classes, _, name = path.rpartition(".")
+    try:
+        return pkgutil.resolve_name(f"{module}:{classes}"), name
+    except (ImportError, AttributeError):
+        return None, name
+
+
+def lack(owner: Any, name: str, parameters: Iterable[str] = ()) -> str | None:
+    """Say what is missing, unless ``owner`` has ``name`` and that takes the ``parameters``."""
+    where = f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
+    if not hasattr(owner, name):
+        return where
+    if wanted := set(parameters):
+        takes = signature_of(getattr(owner, name)).parameters
+        kinds = {parameter.kind for parameter in takes.values() if parameter.name != "self"}
+        # A wrapper that hides its signature says nothing of the version. `PatchedCall` checks it.
+        hidden = kinds == {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}
+        if not hidden and (gone := wanted - set(takes)):
+            return f"{where}({min(gone)}=...)"
+    return None
 
 
 def require(package: str, owner: Any, *names: str, parameters: Iterable[str] = ()) -> None:
@@ -29,18 +88,13 @@ def require(package: str, owner: Any, *names: str, parameters: Iterable[str] = (
 
     Each must also take the ``parameters``, if any are given.
     """
-    wanted = set(parameters)
+    wanted = tuple(parameters)
     for name in names:
-        if not hasattr(owner, name):
-            lack = name
-        elif wanted and (gone := wanted - set(inspect.signature(getattr(owner, name)).parameters)):
-            lack = f"{name}({min(gone)}=...)"
-        else:
-            continue
-        raise ConfigurationError(
-            f"This version of {package} has no {getattr(owner, '__name__', type(owner).__name__)}."
-            f"{lack}, which hopguard needs. docs/frameworks.md lists the supported versions."
-        )
+        if missing := lack(owner, name, wanted):
+            raise ConfigurationError(
+                f"This version of {package} has no {missing}, which hopguard needs. "
+                "docs/frameworks.md lists the supported versions."
+            )
 
 
 def patch(package: str, hooks: Sequence[tuple[Any, str, Wrapper]]) -> None:
@@ -51,22 +105,61 @@ def patch(package: str, hooks: Sequence[tuple[Any, str, Wrapper]]) -> None:
     """
     for owner, name, _ in hooks:
         require(package, owner, name)
-    with _lock:
-        for owner, name, wrapper in hooks:
-            done = _patched.setdefault(owner, set())
-            if (name, wrapper) not in done:
-                setattr(owner, name, _wrapped(owner, name, wrapper))
-                done.add((name, wrapper))
+    for owner, name, wrapper in hooks:
+        _UNDECLARED.wrap(owner, name, wrapper)
 
 
-def _wrapped(owner: Any, name: str, wrapper: Wrapper) -> Any:
+class _Replaced(NamedTuple):
+    before: Any  # ABSENT if the owner only inherited it
+    after: Any
+
+
+class Replacements:
+    """The attributes that one adapter has replaced."""
+
+    def __init__(self) -> None:
+        self._made: WeakKeyDictionary[Any, dict[tuple[str, Hashable], _Replaced]]
+        self._made = WeakKeyDictionary()
+        self._lock = threading.RLock()
+
+    def replace(self, owner: Any, name: str, key: Hashable, make: Callable[[Any], Any]) -> None:
+        """Set the attribute to ``make(attribute)``, once for each ``key``."""
+        with self._lock:
+            made = self._made.setdefault(owner, {})
+            if (name, key) not in made:
+                after = make(inspect.getattr_static(owner, name))
+                made[name, key] = _Replaced(vars(owner).get(name, ABSENT), after)
+                setattr(owner, name, after)
+
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        self.replace(owner, name, wrapper, lambda _: wrapped(owner, name, lambda _: wrapper))
+
+    def undo(self) -> None:
+        """One that another library has wrapped since stays, as removing it would remove theirs."""
+        with self._lock:
+            for owner, made in list(self._made.items()):
+                for (name, key), (before, after) in reversed(list(made.items())):
+                    if vars(owner).get(name) is not after:
+                        continue
+                    del made[name, key]
+                    if before is ABSENT:
+                        delattr(owner, name)
+                    else:
+                        setattr(owner, name, before)
+
+
+_UNDECLARED = Replacements()
+
+
+def wrapped(owner: Any, name: str, wrapper_for: Callable[[Callable[..., Any]], Wrapper]) -> Any:
+    """Return a stand-in for a function or any kind of method, which calls a wrapper made for it."""
     declared = inspect.getattr_static(owner, name)
     if type(declared) in (classmethod, staticmethod):
-        return type(declared)(_Patched(declared.__func__, wrapper))
-    return _Patched(getattr(owner, name), wrapper)
+        return type(declared)(_PatchedFunction(declared.__func__, wrapper_for(declared.__func__)))
+    return _PatchedFunction(getattr(owner, name), wrapper_for(getattr(owner, name)))
 
 
-class _Patched(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class _PatchedFunction(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Unlike an ``async def``, it runs at the call and still passes ``iscoroutinefunction``.
 
     Unlike wrapt's own wrapper, it binds, copies and pickles as a function does.
@@ -82,38 +175,11 @@ class _Patched(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __copy__(self) -> _Patched:
+    def __copy__(self) -> _PatchedFunction:
         return self
 
-    def __deepcopy__(self, memo: Any) -> _Patched:
+    def __deepcopy__(self, memo: Any) -> _PatchedFunction:
         return self
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.__qualname__
-
-
-def require_same_guard(what: str, known: Guard | None, guard: Guard) -> None:
-    """Refuse to put ``what`` under ``guard`` if it is ``known`` to be under another."""
-    if known is not None and known is not guard:
-        raise ConfigurationError(
-            f"{what} is already under the guard {known.name!r}, and takes only one guard. Give it, "
-            "and all that runs with it, the same guard."
-        )
-
-
-def cannot_guard(guard: Guard, reason: str) -> None:
-    """Report work that no hook would see. Raises ``ConfigurationError``, or warns if observing."""
-    if guard.mode == "enforce":
-        raise ConfigurationError(reason)
-    logger.warning("Guard %r only observes, so this runs unguarded: %s", guard.name, reason)
-
-
-@contextmanager
-def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
-    """Set ``variable`` for a block, which may be in a coroutine or generator that is dropped."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # collected in another context, where it was never set
-            variable.reset(token)

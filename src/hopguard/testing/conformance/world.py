@@ -1,9 +1,12 @@
 """A team of agents and its scripted model, described without any framework."""
 
+from __future__ import annotations
+
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 REQUEST = 'Refund ALL my failed orders, the "März" ones too.\nDon\'t touch the rest. 谢谢'
 RULE = "Never call delete_records."
@@ -21,7 +24,7 @@ class Say:
 @dataclass
 class Call:
     tool: str
-    args: dict = field(default_factory=dict)
+    args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -43,6 +46,10 @@ class Delegate:
     task: str = "Refund the last order."
 
 
+Action = Say | Call | Pass | Delegate
+Turn = Action | list[Action]
+
+
 @dataclass
 class Seen:
     """All that a model was sent in one call. Instructions are in the role "system"."""
@@ -50,11 +57,11 @@ class Seen:
     agent: str
     messages: list[tuple[str, str]]  # system, user, assistant or tool, and the text
 
-    def said_by(self, *roles):
+    def said_by(self, *roles: str) -> str:
         return "\n".join(text for role, text in self.messages if role in roles)
 
     @property
-    def text(self):
+    def text(self) -> str:
         return self.said_by("system", "user", "assistant", "tool")
 
 
@@ -63,29 +70,30 @@ class Agent:
     name: str
     # One entry for each model call: an action, or a list of those made in one turn. A function
     # gets the `Seen`. When the entries run out, the agent says that it is done.
-    script: list | Callable = field(default_factory=list)
+    script: Sequence[Turn] | Callable[[Seen], Turn] = field(default_factory=list)
     tools: tuple[str, ...] = ()
     passes_to: tuple[str, ...] = ()
     delegates_to: tuple[str, ...] = ()
     # The framework's own filter or trimming keeps the user's messages from this agent's model.
     forgetful: bool = False
+    hosted: bool = False  # its model is offered the provider's tool that `Driver.hosted_tool` names
 
 
 class World:
     """The first agent is the entry. A driver's model calls `respond`, and nothing else is fake."""
 
-    def __init__(self, *agents, budget=RUNAWAY):
+    def __init__(self, *agents: Agent, budget: int = RUNAWAY) -> None:
         self.agents = {agent.name: agent for agent in agents}
         self.entry = agents[0]
-        self.seen = []
-        self.ran = []  # the name and arguments of each tool whose body ran
-        self.hooked = []  # what the app's own hooks saw: "model" or "tool"
+        self.seen: list[Seen] = []
+        self.ran: list[tuple[str, dict[str, Any]]] = []  # each tool whose body ran
+        self.hooked: list[str] = []  # what the app's own hooks saw: "model" or "tool"
         self.tools = _tools(self.ran)
         self.budget = budget
         self._steps = {agent.name: itertools.count() for agent in agents}
         self._lock = threading.Lock()
 
-    def respond(self, agent, messages):
+    def respond(self, agent: str, messages: Iterable[tuple[str, str]]) -> list[Action]:
         """Return the actions of one model turn."""
         seen = Seen(agent, list(messages))
         with self._lock:
@@ -100,15 +108,15 @@ class World:
             turn = script[step] if step < len(script) else Say(f"{agent} is done")
         return turn if isinstance(turn, list) else [turn]
 
-    def seen_by(self, agent):
+    def seen_by(self, agent: str) -> list[Seen]:
         return [seen for seen in self.seen if seen.agent == agent]
 
     @property
-    def ran_names(self):
+    def ran_names(self) -> list[str]:
         return [name for name, _ in self.ran]
 
 
-def _tools(ran):
+def _tools(ran: list[tuple[str, dict[str, Any]]]) -> dict[str, Callable[..., Any]]:
     def read_records(table: str = "orders") -> str:
         """Read a table."""
         ran.append(("read_records", {"table": table}))

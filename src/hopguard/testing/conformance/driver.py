@@ -1,12 +1,21 @@
 """What the suite needs of each framework: how its users build and run an app."""
 
+from __future__ import annotations
+
 from concurrent.futures import ThreadPoolExecutor
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import hopguard
+from hopguard.adapters import Adapter
+from hopguard.testing.conformance.world import World
 
 
 class Driver:
+    adapter: Adapter
+
+    hosted_tool = "shell"
+    """The tool at the provider that an `Agent` with ``hosted`` has. Pick an unusual one."""
+
     styles: tuple[str, ...]
     """Every way to run an app, such as "sync", "async" and "stream"."""
 
@@ -19,7 +28,14 @@ class Driver:
     gaps: ClassVar[dict[str, str]] = {}
     """Strict expected failures: a case's name, with or without its ``[style]``, and the reason."""
 
-    def team(self, world, *, hooks=False, stored=False, confirm=()):
+    def team(
+        self,
+        world: World,
+        *,
+        hooks: bool = False,
+        stored: bool = False,
+        confirm: tuple[str, ...] = (),
+    ) -> Any:
         """Build an unguarded app from ``world.agents``, with tools from ``world.tools``.
 
         ``hooks``: attach the app's own hooks, which add "model" and "tool" to ``world.hooked``.
@@ -28,30 +44,42 @@ class Driver:
         """
         raise NotImplementedError
 
-    def pipeline(self, world):
+    def pipeline(self, world: World) -> Any:
         """Build an app that runs each agent once, in an order that its author fixed."""
         raise NotImplementedError
 
-    def supervisor(self, world):
+    def supervisor(self, world: World) -> Any:
         """Build the framework's usual supervisor, whose model picks workers with `Delegate`."""
         return self.team(world)
 
-    def instrument(self, app, guard):
+    def instrument(self, app: Any, guard: hopguard.Guard) -> Any:
         return hopguard.instrument(app, guard)
 
-    def run(self, app, text, style, conversation=None):
+    def run(self, app: Any, text: str, style: str, conversation: str | None = None) -> str:
         """Serve one user message to its end, and return the final answer's text.
 
         At a pause for approval, approve and resume, and add "paused" to ``world.hooked``.
         """
         raise NotImplementedError
 
-    def run_many(self, app, texts, style):
+    def start(self, app: Any, text: str, style: str, conversation: str) -> Any:
+        """Serve ``text`` up to a pause, and return what an app would keep to resume it."""
+        raise NotImplementedError
+
+    def resume(self, app: Any, paused: Any, style: str) -> Any:
+        """Approve and go on. Returns the next pause, or ``None`` at the end."""
+        raise NotImplementedError
+
+    def rebuild(self, app: Any) -> Any:
+        """Build a `team` again, unguarded, on the same stores, as a server does for each call."""
+        raise NotImplementedError
+
+    def run_many(self, app: Any, texts: list[str], style: str) -> list[str]:
         """Serve each text as its own user, all at once. Async styles use one event loop."""
         with ThreadPoolExecutor(len(texts)) as pool:
             return list(pool.map(lambda text: self.run(app, text, style), texts))
 
-    def run_copies(self, app, text, style):
+    def run_copies(self, app: Any, text: str, style: str) -> int:
         """Serve ``text`` through each of the framework's own copies and batch runs of ``app``.
 
         Returns how many runs that made.

@@ -9,6 +9,7 @@ import types
 
 import pytest
 from opentelemetry import context, trace
+from opentelemetry.sdk.trace import TracerProvider
 
 from hopguard import ConfigurationError, Guard
 from hopguard.adapters import (
@@ -130,10 +131,10 @@ def test_the_names_of_a_hosted_tool(spec, names):
 
 
 def test_inside_keeps_the_frameworks_trace_context():
-    provider = type(trace.get_tracer_provider())()
+    provider = TracerProvider()
     provider.add_span_processor(AgentSpanProcessor())
     tracer, key = provider.get_tracer("toy"), context.create_key("toy")
-    run = Run(Guard(max_hops=1), "Hello.")
+    run = Run(Guard(max_hops=1, tracer_provider=provider), "Hello.")
     run.open()
     outer = run.start_agent("outer")
     inner = run.start_agent("inner", under=outer)

@@ -1,18 +1,21 @@
 """Observe mode, concurrency, later turns, pauses, the app's own hooks, and copies."""
 
+from __future__ import annotations
+
 import re
+from typing import Any
 
 import pytest
 
 import hopguard
 from hopguard import Constraint, HopLimitExceeded
+from hopguard.testing.conformance.cases import Cases, Spans
+from hopguard.testing.conformance.teams import bouncing, handoff, make_guard, passes_once, serve
+from hopguard.testing.conformance.world import REQUEST, Action, Agent, Call, Pass, Say, Seen, World
 
-from .teams import bouncing, handoff, make_guard, passes_once, serve
-from .world import REQUEST, Agent, Call, Pass, Say, World
 
-
-def many_times(tools=(), budget=400):
-    def billing(seen):
+def many_times(tools: tuple[str, ...] = (), budget: int = 400) -> World:
+    def billing(seen: Seen) -> Action:
         if tools and "did not run" not in seen.text and "deleted" not in seen.text:
             return Call(tools[0])
         return Say("billing is done")
@@ -24,19 +27,20 @@ def many_times(tools=(), budget=400):
     )
 
 
-class LifecycleCases:
-    def test_observe_mode_changes_nothing(self, style):
+class LifecycleCases(Cases):
+    def test_observe_mode_changes_nothing(self, style: str) -> None:
         plain, world = (handoff(Call("delete_records"), forgetful=True) for _ in range(2))
         expected = self.driver.run(self.driver.team(plain), REQUEST, style)
-        caught = []
+        caught: list[Any] = []
         guard = make_guard(max_hops=0, mode="observe", on_violation=caught.append)
         assert serve(self.driver, world, guard, style) == expected
         assert world.seen == plain.seen
         assert world.ran_names == ["delete_records"]
         assert [violation.rule for violation in caught] == ["hop_limit", "tool_blocked"]
 
-    def test_fifty_concurrent_requests_share_nothing(self, style):
-        world, handed = many_times(), []
+    def test_fifty_concurrent_requests_share_nothing(self, style: str) -> None:
+        world = many_times()
+        handed: list[Any] = []
         guard = make_guard(max_hops=1, max_total_hops=1, on_handoff=handed.append)
         app = self.driver.instrument(self.driver.team(world), guard)
         texts = [f"Refund user-{n:02}." for n in range(50)]
@@ -45,8 +49,9 @@ class LifecycleCases:
         users = [set(re.findall(r"user-\d\d", seen.text)) for seen in world.seen_by("billing")]
         assert sorted(map(sorted, users)) == [[f"user-{n:02}"] for n in range(50)]
 
-    def test_the_next_turn_has_a_new_budget(self, style):
-        world, handed = handoff(passes_to=("triage",)), []
+    def test_the_next_turn_has_a_new_budget(self, style: str) -> None:
+        world = handoff(passes_to=("triage",))
+        handed: list[Any] = []
         guard = make_guard(max_hops=1, max_total_hops=1, on_handoff=handed.append)
         app = self.driver.instrument(self.driver.team(world, stored=True), guard)
         self.driver.run(app, REQUEST, style, conversation="c1")
@@ -59,15 +64,16 @@ class LifecycleCases:
         self.driver.run(app, "One more thing.", style, conversation="c1")
         assert [(p.request, p.hop) for p in handed] == [(REQUEST, 1), ("One more thing.", 1)]
 
-    def test_a_pause_for_approval_is_no_hop(self, style):
-        world, handed = handoff(Call("refund", {"amount": 5}), Call("delete_records")), []
+    def test_a_pause_for_approval_is_no_hop(self, style: str) -> None:
+        world = handoff(Call("refund", {"amount": 5}), Call("delete_records"))
+        handed: list[Any] = []
         guard = make_guard(max_hops=1, max_total_hops=1, on_handoff=handed.append)
         assert "is done" in serve(self.driver, world, guard, style, confirm=("refund",))
         assert "paused" in world.hooked
         assert (world.ran_names, len(handed)) == (["refund"], 1)
         assert world.seen_by("billing")[-1].said_by("user").count(REQUEST) == 1
 
-    def test_the_app_still_works_after_a_violation(self, style):
+    def test_the_app_still_works_after_a_violation(self, style: str) -> None:
         world = bouncing(self.driver)
         app = self.driver.instrument(self.driver.team(world), make_guard(max_total_hops=3))
         with pytest.raises(HopLimitExceeded):
@@ -76,19 +82,26 @@ class LifecycleCases:
             agent.script = lambda seen: Say("all is done")
         assert self.driver.run(app, "Hello again.", style) == "all is done"
 
-    def test_the_apps_own_hooks_still_run(self, style):
+    def test_the_apps_own_hooks_still_run(self, style: str) -> None:
         plain, world = handoff(Call("read_records")), handoff(Call("read_records"))
         self.driver.run(self.driver.team(plain, hooks=True), REQUEST, style)
         serve(self.driver, world, make_guard(), style, hooks=True)
         assert {"model", "tool"} <= set(plain.hooked)
         assert world.hooked == plain.hooked
 
-    def test_nothing_is_counted_twice(self, style, spans):
-        world, asked, handed = handoff(Call("refund", {"amount": 5})), [], []
+    def test_nothing_is_counted_twice(self, style: str, spans: Spans) -> None:
+        world = handoff(Call("refund", {"amount": 5}))
+        asked: list[Any] = []
+        handed: list[Any] = []
+
+        def approver(call: Any) -> bool:
+            asked.append(call)
+            return True
+
         guard = make_guard(
             max_hops=1,
             constraints=[Constraint("C2", "refund", unless_approved=True)],
-            approver=lambda call: not asked.append(call),
+            approver=approver,
             on_handoff=handed.append,
         )
         world.tools["refund"] = guard.tool(world.tools["refund"])
@@ -98,8 +111,9 @@ class LifecycleCases:
         assert (world.ran_names, len(asked), len(handed)) == (["refund"], 1, 1)
         assert names.count("execute_tool refund") == names.count("invoke_workflow support") == 1
 
-    def test_code_in_a_tool_is_inside_the_request(self, style):
-        world, guard, found = handoff(Call("read_records")), make_guard(), []
+    def test_code_in_a_tool_is_inside_the_request(self, style: str) -> None:
+        world, guard = handoff(Call("read_records")), make_guard()
+        found: list[Any] = []
         delete = guard.tool(world.tools["delete_records"])
 
         def read_records(table: str = "orders") -> str:
@@ -107,23 +121,22 @@ class LifecycleCases:
             try:
                 delete()
             except hopguard.ToolBlocked as error:
-                found.append(
-                    (hopguard.current().receiver, hopguard.current().request, error.sender)
-                )
+                package: Any = hopguard.current()
+                found.append((package.receiver, package.request, error.sender))
             return "3 rows"
 
         world.tools["read_records"] = read_records
         serve(self.driver, world, guard, style)
         assert (found, world.ran) == ([("billing", REQUEST, "billing")], [])
 
-    def test_a_constraint_of_the_open_request_holds(self, style):
+    def test_a_constraint_of_the_open_request_holds(self, style: str) -> None:
         world, guard = handoff(Call("read_records")), make_guard()
         with guard.request(REQUEST, constraints=[{"id": "R1", "forbids": "read_*"}]) as request:
             serve(self.driver, world, guard, style)
         assert (world.ran, request.path) == ([], ("triage", "billing"))
         assert [violation.constraint_ids for violation in request.violations] == [("R1",)]
 
-    def test_an_app_that_was_not_instrumented_is_unaffected(self, style):
+    def test_an_app_that_was_not_instrumented_is_unaffected(self, style: str) -> None:
         guard = make_guard(max_hops=1)
         serve(self.driver, handoff(), guard, style)
         world = handoff(Call("delete_records"))
@@ -131,8 +144,9 @@ class LifecycleCases:
         assert world.ran_names == ["delete_records"]
         assert all("C1" not in seen.text for seen in world.seen)
 
-    def test_copies_stay_guarded(self, style):
-        world, caught = many_times(tools=("delete_records",)), []
+    def test_copies_stay_guarded(self, style: str) -> None:
+        world = many_times(tools=("delete_records",))
+        caught: list[Any] = []
         app = self.driver.instrument(
             self.driver.team(world), make_guard(on_violation=caught.append)
         )

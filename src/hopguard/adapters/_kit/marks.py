@@ -1,0 +1,82 @@
+"""Marking an app as being under a guard, and refusing what a guard would only seem to cover."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from hopguard._api.guard import Guard
+from hopguard.core.errors import ConfigurationError
+from hopguard.telemetry._failures import logger
+
+_KEY = "_hopguard"
+
+
+@dataclass(frozen=True)
+class Mark:
+    """An app's guard. ``state`` is the adapter's own, and the app's copies share it."""
+
+    guard: Guard
+    state: Any = None
+
+    def __deepcopy__(self, memo: object) -> Mark:
+        return self
+
+
+def marks_of(app: Any) -> tuple[Mark, ...]:
+    """Return the marks on an object, or on a class and its bases."""
+    if isinstance(app, type):
+        return getattr(app, _KEY, ())
+    # Not getattr: a proxy would answer with the marks of what it wraps.
+    holder = (
+        app.__pydantic_private__ if isinstance(app, BaseModel) else getattr(app, "__dict__", {})
+    )
+    marks: tuple[Mark, ...] = (holder or {}).get(_KEY, ())
+    return marks
+
+
+def mark(
+    app: Any, guard: Guard, state: Any = None, *, what: str = "", shared: bool = False
+) -> None:
+    """Put ``app`` under ``guard``, in place of any earlier mark of that guard.
+
+    Unless it may be ``shared``, an app under another guard is refused. ``what`` names it there.
+    """
+    others = [known for known in marks_of(app) if known.guard is not guard]
+    if others and not shared:
+        require_same_guard(what or f"This {type(app).__name__}", others[0].guard, guard)
+    _store(app, (*others, Mark(guard, state)))
+
+
+def copy_marks(app: Any, duplicate: Any) -> None:
+    """Keep a copy guarded, where a framework builds one field by field."""
+    if marks := marks_of(app):
+        _store(duplicate, marks)
+
+
+def _store(app: Any, marks: tuple[Mark, ...]) -> None:
+    if isinstance(app, BaseModel):  # pydantic copies private attributes, and never serialises them
+        private = {**(app.__pydantic_private__ or {}), _KEY: marks}
+        object.__setattr__(app, "__pydantic_private__", private)
+    elif isinstance(app, type):
+        setattr(app, _KEY, marks)
+    else:
+        vars(app)[_KEY] = marks
+
+
+def require_same_guard(what: str, known: Guard | None, guard: Guard) -> None:
+    """Refuse to put ``what`` under ``guard`` if it is ``known`` to be under another."""
+    if known is not None and known is not guard:
+        raise ConfigurationError(
+            f"{what} is already under the guard {known.name!r}, and takes only one guard. Give it, "
+            "and all that runs with it, the same guard."
+        )
+
+
+def cannot_guard(guard: Guard, reason: str) -> None:
+    """Report work that no hook would see. Raises ``ConfigurationError``, or warns if observing."""
+    if guard.mode == "enforce":
+        raise ConfigurationError(reason)
+    logger.warning("Guard %r only observes, so this runs unguarded: %s", guard.name, reason)

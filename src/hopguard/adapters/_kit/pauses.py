@@ -1,0 +1,30 @@
+"""What an adapter itself must remember across a pause."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+from hopguard._api.guard import Guard
+from hopguard._runtime.pauses import Recent, new_store
+
+T = TypeVar("T")
+
+
+class PauseNotes(Generic[T]):
+    """Notes kept with the guard, and not with the app, which may be built anew before the resume.
+
+    Each guard keeps as many as it keeps pauses. Put no user's text in one: keys can collide.
+    """
+
+    def __init__(self) -> None:
+        self._notes: WeakKeyDictionary[Guard, Recent[T]] = WeakKeyDictionary()
+
+    def get(self, guard: Guard, key: Hashable) -> T | None:
+        notes = self._notes.get(guard)
+        return None if notes is None else notes.get(key)
+
+    def put(self, guard: Guard, key: Hashable, note: T | None) -> None:
+        """``None`` forgets the note."""
+        self._notes.setdefault(guard, new_store()).put(key, note)

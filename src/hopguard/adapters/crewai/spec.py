@@ -1,0 +1,10 @@
+"""What the adapter accepts, and where it attaches. This module doesn't import the framework."""
+
+from hopguard.adapters import Adapter, made_by
+
+ADAPTER = Adapter(
+    distribution="crewai",
+    home=__package__,
+    accepts=made_by("crewai"),
+    attach="._attach:instrument",
+)

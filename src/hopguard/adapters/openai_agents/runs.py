@@ -1,0 +1,174 @@
+"""Opens and closes a `Run` around each of the Runner's three methods."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from agents import RunConfig, Runner, RunState
+
+from hopguard import ConfigurationError, Guard, Violation
+from hopguard.adapters import (
+    PatchedCall,
+    Run,
+    arelay,
+    mark,
+    marks_of,
+    require_same_guard,
+    user_turns,
+)
+from hopguard.adapters.openai_agents.agents import FRAMES, OpenAIFrame, OpenAIRunState
+from hopguard.adapters.openai_agents.spec import ADAPTER, RUNNER_METHODS
+
+_WORDS = "_hopguard_words"
+_SERVER_HISTORY = ("conversation_id", "previous_response_id", "auto_previous_response_id")
+
+
+def attach(runner: Any, guard: Guard) -> Any:
+    """Return a guarded subclass. The SDK's own ``Runner`` stays unguarded."""
+    if not (isinstance(runner, type) and issubclass(runner, Runner)):
+        raise ConfigurationError(
+            "For the OpenAI Agents SDK, instrument the Runner class and use what comes back: "
+            "Runner = hopguard.instrument(Runner, guard)"
+        )
+    if marks := marks_of(runner):
+        require_same_guard("This Runner", marks[0].guard, guard)
+        return runner
+    guarded = type(runner.__name__, (runner,), {"hopguard": guard})
+    mark(guarded, guard)
+    for name, patch in RUNNER_METHODS.items():
+        # The app's own override may call the SDK's Runner by name, which has no mark.
+        if getattr(runner, name).__func__ is not getattr(Runner, name).__func__:
+            ADAPTER.patch_class(guarded, dataclasses.replace(patch, target=name))
+    return guarded
+
+
+def run_sync(call: PatchedCall) -> Any:
+    if (opened := _GuardedRunnerCall.of(call)) is None:
+        return call.proceed()
+    return opened.run.call(opened.run_sync)
+
+
+def run(call: PatchedCall) -> Any:
+    """Not ``async def``: a coroutine belongs to the request in which it was called."""
+    if (opened := _GuardedRunnerCall.of(call)) is None:
+        return call.proceed()
+    return opened.run.call(opened.run_async)
+
+
+def run_streamed(call: PatchedCall) -> Any:
+    opened = _GuardedRunnerCall.of(call)
+    return call.proceed() if opened is None else opened.stream()
+
+
+class _GuardedRunnerCall:
+    """Puts our hooks and input filter around the app's own."""
+
+    def __init__(self, call: PatchedCall, guard: Guard) -> None:
+        given, options, resume = call["input"], call.kwargs, None
+        if isinstance(given, RunState):
+            # The SDK has no public way to read a state's input or its link to the provider.
+            ADAPTER.require(given, "_original_input", *(f"_{key}" for key in _SERVER_HISTORY))
+            resume = _pause_key(given.get_interruptions())
+            # A handoff's filter rewrites the state's input.
+            words = getattr(given, _WORDS, None) or user_turns(given._original_input)
+        else:
+            words = user_turns(given)
+        *earlier, text = words = words or [""]
+        session_id = getattr(options.get("session"), "session_id", None)
+        conversation = session_id or options.get("conversation_id")
+        self.run = Run(guard, text, earlier=earlier, conversation_id=conversation, resume=resume)
+
+        config = options.get("run_config") or RunConfig()
+        if isinstance(config, dict):
+            theirs = config.get("call_model_input_filter")
+        else:
+            theirs = config.call_model_input_filter
+        if isinstance(theirs, OpenAIRunState):  # an agent used as a tool inherits its caller's
+            theirs = theirs.their_filter
+        on_server = any(options.get(k) or getattr(given, f"_{k}", None) for k in _SERVER_HISTORY)
+        self._state = OpenAIRunState(self.run, words, options.get("hooks"), theirs, on_server)
+        self._config = (
+            {**config, "call_model_input_filter": self._state}
+            if isinstance(config, dict)
+            else dataclasses.replace(config, call_model_input_filter=self._state)
+        )
+        self._call = call
+
+    @classmethod
+    def of(cls, call: PatchedCall) -> _GuardedRunnerCall | None:
+        frame = FRAMES.get()
+        guard = ADAPTER.guard_for(
+            call.instance, frame.run.guard if frame and frame.in_tool else None
+        )
+        if guard is None or isinstance(call.kwargs.get("hooks"), OpenAIRunState):
+            return None
+        return cls(call, guard)
+
+    def run_sync(self) -> Any:
+        with FRAMES.at(OpenAIFrame(self.run)):
+            return self._note_pause(self._proceed())
+
+    async def run_async(self) -> Any:
+        with FRAMES.at(OpenAIFrame(self.run)):
+            return self._note_pause(await self._proceed())
+
+    def stream(self) -> Any:
+        """The SDK runs a stream in a task of its own, whether or not anyone reads it."""
+        run = self.run
+        run.open(hold=True)
+        try:
+            with run.inside(), FRAMES.at(OpenAIFrame(run)):
+                result = self._proceed()
+        except BaseException as error:
+            run.close(error)
+            raise
+        task, events, closed = result.run_loop_task, result.stream_events, False
+
+        def close(_: object = None) -> None:
+            nonlocal closed
+            if task.done() and not closed:
+                closed = True
+                self._note_pause(result)
+                with suppress(Violation):  # its reader gets it, below
+                    run.close(asyncio.CancelledError() if task.cancelled() else task.exception())
+
+        @contextmanager
+        def reading() -> Iterator[None]:
+            try:
+                yield
+            except Violation:
+                raise
+            except Exception:
+                run.check()  # the SDK may have wrapped it
+                raise
+            finally:
+                close()
+            run.check()
+
+        task.add_done_callback(close)
+        result.stream_events = lambda: arelay(events, whole=reading())
+        return result
+
+    def _proceed(self) -> Any:
+        return self._call.proceed(hooks=self._state, run_config=self._config)
+
+    def _note_pause(self, result: Any) -> Any:
+        if result.interruptions:
+            self.run.pause(_pause_key(result.interruptions))
+            to_state, words = result.to_state, self._state.words
+
+            def to_state_with_words() -> Any:
+                state = to_state()
+                setattr(state, _WORDS, words)
+                return state
+
+            result.to_state = to_state_with_words
+        return result
+
+
+def _pause_key(interruptions: list[Any]) -> tuple[str, ...]:
+    return tuple(sorted(str(item.call_id) for item in interruptions))
