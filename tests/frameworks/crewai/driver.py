@@ -24,6 +24,7 @@ from crewai.hooks.dispatch import scoped_hooks  # noqa: E402
 from crewai.tools import tool  # noqa: E402
 
 import hopguard  # noqa: E402
+from hopguard.adapters.crewai import ADAPTER  # noqa: E402
 from hopguard.testing.conformance import Driver  # noqa: E402
 from hopguard.testing.conformance.world import Call, Say  # noqa: E402
 
@@ -84,10 +85,12 @@ class App:
     conversations: dict | None = None
 
     def model(self, name):
+        hosted = self.world.agents[name].hosted
         return Model(
             model="scripted",
             respond=lambda messages: self.world.respond(name, messages),
             native=lambda: self.native,
+            additional_params={"tools": [{"type": driver.hosted_tool}]} if hosted else {},
         )
 
     def agent(self, name, **options):
@@ -116,15 +119,20 @@ async def read_stream(starting):
 
 
 class CrewAIDriver(Driver):
+    adapter = ADAPTER
+    hosted_tool = "image_generation"
     # "text" is `kickoff` with a model that has no native tool calling.
     styles = ("sync", "async", "stream", "text")
     passes_by = "delegation"
     receivers_can_pass = False
-    gaps = {  # noqa: RUF012
-        "test_a_pause_for_approval_is_no_hop": (
-            "A Crew has no pause for a tool's approval: its hooks and `human_input` wait in place."
-        )
-    }
+    gaps = dict.fromkeys(
+        (
+            "test_a_pause_for_approval_is_no_hop",
+            "test_an_app_that_is_rebuilt_during_a_pause_keeps_the_requests_constraints",
+            "test_a_pause_that_was_renewed_outlasts_an_older_one",
+        ),
+        "A Crew has no pause for a tool's approval: its hooks and `human_input` wait in place.",
+    )
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
         app = App(world, conversations={} if stored else None)
@@ -167,6 +175,15 @@ class CrewAIDriver(Driver):
             turn = [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
             app.conversations[conversation] = history + turn
         return answer
+
+    def start(self, app, text, style, conversation):
+        """The crew runs to its end, so there is never a pause to resume."""
+        self.run(app, text, style, conversation)
+
+    def rebuild(self, app):
+        rebuilt = self.team(app.world)
+        rebuilt.hooks, rebuilt.conversations = app.hooks, app.conversations
+        return rebuilt
 
     def kick_off(self, app, crew, inputs, style):
         app.native, crew.stream = style != "text", style.endswith("stream")

@@ -14,6 +14,7 @@ from crewai.hooks import InterceptionPoint
 
 import hopguard
 from hopguard import ConfigurationError, HopLimitExceeded, PingPongDetected
+from hopguard.adapters import marks_of
 from hopguard.testing.conformance.teams import bouncing, handoff, make_guard, passes_once, serve
 from hopguard.testing.conformance.world import REQUEST, RULE, Agent, Call, Delegate, Say, World
 from tests.frameworks.crewai.driver import App, driver, task
@@ -221,7 +222,7 @@ def test_instrumenting_leaves_the_crews_data_and_methods_as_they_were():
     assert hopguard.instrument(crew, guard) is crew
     assert set(crew.model_dump()) == fields
     assert inspect.iscoroutinefunction(crew.akickoff)
-    assert copy.deepcopy(crew.__pydantic_private__["_hopguard"]) is guard
+    assert copy.deepcopy(marks_of(crew))[0].guard is guard
 
 
 def test_a_second_guard_is_refused():
@@ -278,3 +279,53 @@ def test_a_dropped_kickoff_that_is_collected_in_another_does_not_open_its_gate()
     # The garbage collector closes a coroutine wherever it happens to run.
     app.hooks = {InterceptionPoint.PRE_TOOL_CALL: [lambda _: dropped.close()]}
     assert (driver.run(app, REQUEST, "sync"), world.ran) == ("clerk is done", [])
+
+
+@pytest.mark.parametrize("how", ["kickoff", "kickoff_async"])
+def test_an_agent_in_a_request_that_a_tool_opens_has_that_requests_constraints(how):
+    world, guard = handoff(Call("read_records"), Call("refund", {"amount": 5})), make_guard()
+    world.entry.script, world.entry.tools = [Call("ask")], ("ask",)
+    billing = App(world).agent("billing")
+
+    def ask() -> str:
+        """Ask billing."""
+        with guard.request("Only refund.", constraints=[{"id": "R1", "forbids": "read_*"}]):
+            if how == "kickoff":
+                return billing.kickoff("Tidy up.").raw
+            return asyncio.run(billing.kickoff_async("Tidy up.")).raw
+
+    world.tools["ask"] = ask
+    assert serve(driver, world, guard, "sync") == "triage is done"
+    assert world.ran_names == ["refund"]
+
+
+def test_an_agent_on_another_executor_is_refused():
+    """Older versions still offer a CrewAgentExecutor, which no patch follows."""
+    crew = driver.team(handoff()).crew
+    crew.agents[1].executor_class = type("CrewAgentExecutor", (), {})
+    with pytest.raises(ConfigurationError, match="'billing' runs on a CrewAgentExecutor"):
+        hopguard.instrument(crew, make_guard())
+
+
+def test_a_chat_history_is_no_part_of_a_tasks_description():
+    world, handed = handoff(), []
+    crew = hopguard.instrument(driver.team(world).crew, make_guard(on_handoff=handed.append))
+    history = json.dumps([{"role": "assistant", "content": "Hello there."}])
+    crew.kickoff({"request": "Refund Bo.", "crew_chat_messages": history})
+    assert [package.request for package in handed] == ["Refund Bo."]
+    assert crew.tasks[0].description.count("Hello there.") == 1
+
+
+def test_a_loop_through_a_decorated_tool_stops():
+    world = World(Agent("triage", lambda seen: Call("ask"), tools=("ask",)), Agent("billing"))
+    billing, guard = App(world).agent("billing"), make_guard(max_repeats=2)
+
+    @guard.tool
+    def ask() -> str:
+        """Ask billing."""
+        return billing.kickoff("Yours.").raw
+
+    world.tools["ask"] = ask
+    with pytest.raises(PingPongDetected):
+        serve(driver, world, guard, "sync")
+    assert len(world.seen) == 5

@@ -11,7 +11,7 @@ import hopguard
 from hopguard import ConfigurationError, Constraint, UnknownReceiver
 from hopguard.testing.conformance.teams import handoff, make_guard
 from hopguard.testing.conformance.world import REQUEST, RULE, Call, Pass, Say
-from tests.frameworks.crewai.driver import App, as_call, driver, flatten, task
+from tests.frameworks.crewai.driver import App, Model, as_call, driver, flatten, task
 
 
 @pytest.fixture
@@ -75,6 +75,38 @@ def test_a_rule_on_a_tool_that_runs_at_the_provider_is_refused(served):
     with pytest.raises(ConfigurationError, match=r"'web_search' of 'triage'.* model's provider"):
         crew.kickoff({"request": REQUEST})
     assert world.seen == []
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"api": "responses", "builtin_tools": ["web_search"]}, "web_search_preview"),
+        ({"api": "responses", "tools": [{"type": "image_generation"}]}, "image_generation"),
+        ({"extra_body": {"tools": [{"type": "x_search"}]}}, "x_search"),
+        ({"web_search_options": {}}, "web_search"),
+    ],
+)
+def test_a_rule_on_a_hosted_tool_is_refused_however_the_model_is_given_it(served, options, name):
+    world, client = served
+    crew = driver.team(world).crew
+    crew.agents[0].llm = client(**options)
+    hopguard.instrument(crew, make_guard(constraints=[Constraint("C2", name)]))
+    with pytest.raises(ConfigurationError, match="model's provider"):
+        crew.kickoff({"request": REQUEST})
+    assert world.seen == []
+
+
+def test_a_model_may_give_its_first_parameter_any_name():
+    class Renamed(Model):
+        def call(self, prompt, tools=None, **_):
+            return super().call(prompt, tools)
+
+    world = handoff()
+    crew = driver.team(world).crew
+    llm = crew.agents[1].llm
+    crew.agents[1].llm = Renamed(model="scripted", respond=llm.respond, native=llm.native)
+    hopguard.instrument(crew, make_guard()).kickoff({"request": REQUEST})
+    assert world.seen_by("billing")[0].text.count(REQUEST) == 1
 
 
 def test_a_crew_restored_by_kickoff_is_guarded(served, tmp_path):

@@ -1,10 +1,74 @@
-"""What the adapter accepts, and where it attaches. This module doesn't import the framework."""
+"""What the adapter accepts, and where it attaches. This module doesn't import the framework.
 
-from hopguard.adapters import Adapter, made_by
+Classes are patched, since CrewAI builds new crews, managers and executors as it goes.
+"""
+
+from hopguard.adapters import Adapter, Patch, made_by
+
+# Put on a model's class when an agent first uses it.
+MODEL_METHODS = [
+    Patch(
+        name,
+        f".models:{name}",
+        why="PRE_MODEL_CALL gets the agent's stored history, which a summary may then replace. "
+        "With a custom model it also misses planned steps and the forced final answer.",
+    )
+    for name in ("call", "acall")
+]
 
 ADAPTER = Adapter(
     distribution="crewai",
+    tested=">=1.15.3,<1.16",
     home=__package__,
     accepts=made_by("crewai"),
-    attach="._attach:instrument",
+    attach=".runs:attach",
+    patches=[
+        *(
+            Patch(
+                f"crewai:Crew.{name}",
+                f".runs:{name}",
+                reads=("inputs",) if name == "replay" else ("inputs", "from_checkpoint"),
+                entry=True,
+                why="No hook can enclose a whole run, and replace the error that ends it.",
+            )
+            for name in ("kickoff", "kickoff_async", "akickoff", "replay")
+        ),
+        Patch(
+            "crewai:Crew.kickoff_for_each",
+            ".runs:kickoff_for_each",
+            entry=True,
+            why="Nothing else tells a batch from an app that kicks a crew off in a loop.",
+        ),
+        Patch(
+            "crewai:Crew.copy",
+            ".runs:copy",
+            entry=True,
+            why="It builds the copy field by field, which would leave the guard behind.",
+        ),
+        Patch(
+            "crewai:Task.interpolate_inputs_and_add_conversation_history",
+            ".descriptions:interpolate",
+            reads=("inputs",),
+            why="No hook sees a description after it is filled in and before text is appended.",
+        ),
+        *(
+            Patch(
+                # The class has moved between modules. This one imports it in every version.
+                f"crewai.agent.core:AgentExecutor.{name}",
+                f".agents:{name}",
+                reads=("inputs",),
+                why="Step hooks fire for a crew's own tasks, and not for a delegate or "
+                "Agent.kickoff.",
+            )
+            for name in ("invoke", "invoke_async")
+        ),
+        Patch(
+            "crewai:Agent._check_execution_error",
+            ".agents:report_abort",
+            reads=("e", "task"),
+            optional=True,  # it enforces no rule
+            why="No hook runs in the context of a task that has failed, where its event must end.",
+        ),
+    ],
+    needs=["crewai.tools.agent_tools.base_agent_tools:BaseAgentTool._get_coworker"],
 )

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, ExitStack
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 from crewai.hooks import HookAborted, InterceptionPoint
@@ -13,20 +12,15 @@ from crewai.tools.agent_tools.ask_question_tool import AskQuestionTool
 from crewai.tools.agent_tools.delegate_work_tool import DelegateWorkTool
 
 from hopguard import ToolBlocked
-from hopguard.adapters.crewai._kickoff import Kickoff, Seat, Where, at, name_of, where
-
-
-@dataclass
-class _Call:
-    """What lasts from one hook to the other. CrewAI runs both, and the tool, in one context."""
-
-    arguments: Any  # the very object that both hooks get
-    around: _Call | None
-    ending: ExitStack = field(default_factory=ExitStack)
-    refusal: str | None = None
-
-
-_CALL: ContextVar[_Call | None] = ContextVar("hopguard.crewai.call", default=None)
+from hopguard.adapters.crewai.state import (
+    FRAMES,
+    CrewAgentState,
+    CrewFrame,
+    CrewRunState,
+    CrewToolCall,
+    name_of,
+    where,
+)
 
 
 def gating() -> AbstractContextManager[Any]:
@@ -42,28 +36,30 @@ def _before(context: Any) -> None:
     here = where()
     if here is None or (seat := here.seat) is None:
         return
-    call = _Call(context.tool_input, _CALL.get())
-    _CALL.set(call)
-    with here.kickoff.aborting():
+    call = CrewToolCall(context.tool_input)
+    with here.state.aborting():
         tool = getattr(getattr(context.tool, "func", None), "__self__", None)
         if isinstance(tool, (DelegateWorkTool, AskQuestionTool)):
-            _delegate(here.kickoff, seat, tool, call)
+            _delegate(here.state, seat, tool, call)
         else:
-            _gate(here.kickoff, seat, context, tool, call)
+            _gate(here.state, seat, context, tool, call)
     if call.refusal is not None:
+        call.ending.enter_context(FRAMES.at(replace(here, call=call)))
         raise HookAborted("A rule forbids this call.", source="hopguard")
 
 
 def _after(context: Any) -> str | None:
-    call = _CALL.get()
+    frame = FRAMES.get()
+    call = frame.call if isinstance(frame, CrewFrame) else None
     if call is None or call.arguments is not context.tool_input:
         return None  # one of the app's hooks blocked the call before ours saw it
-    _CALL.set(call.around)
     call.ending.close()
     return call.refusal
 
 
-def _gate(kickoff: Kickoff, seat: Seat, context: Any, tool: Any, call: _Call) -> None:
+def _gate(
+    state: CrewRunState, seat: CrewAgentState, context: Any, tool: Any, call: CrewToolCall
+) -> None:
     model = getattr(context.tool, "args_schema", None)
     try:
         cleared = seat.handle.call_tool(
@@ -76,7 +72,7 @@ def _gate(kickoff: Kickoff, seat: Seat, context: Any, tool: Any, call: _Call) ->
         call.refusal = str(error)
     else:
         call.ending.enter_context(cleared)
-        call.ending.enter_context(at(Where(kickoff, seat, tool=cleared)))
+        call.ending.enter_context(FRAMES.at(CrewFrame(state, seat, call, tool=cleared)))
 
 
 def _aliases(context: Any, tool: Any) -> tuple[str, ...]:
@@ -89,7 +85,7 @@ def _aliases(context: Any, tool: Any) -> tuple[str, ...]:
     return tuple(name for name in names if name and name != context.tool_name)
 
 
-def _delegate(kickoff: Kickoff, seat: Seat, tool: Any, call: _Call) -> None:
+def _delegate(state: CrewRunState, seat: CrewAgentState, tool: Any, call: CrewToolCall) -> None:
     """Start the coworker now: CrewAI may answer a repeat itself, and the model then asks again."""
     given = call.arguments if isinstance(call.arguments, dict) else {}
     asks = "question" if isinstance(tool, AskQuestionTool) else "task"
@@ -104,16 +100,16 @@ def _delegate(kickoff: Kickoff, seat: Seat, tool: Any, call: _Call) -> None:
 
     if (agent := among(tool.agents)) is None:
         # One that exists, but isn't on offer for this task, is for CrewAI to turn down.
-        if among([seat.agent, *kickoff.crew.agents]) is None:
+        if among([seat.agent, *state.agents]) is None:
             reachable = [name_of(offered) for offered in tool.agents]
             seat.handle.hand_off(coworker or "(nobody)", reachable=reachable, task=task)
         return
     said = (name_of(agent), task, context)
     side_by_side = said in seat.said
     seat.said.add(said)
-    handle = kickoff.run.start_agent(
+    handle = state.run.start_agent(
         name_of(agent), under=seat.handle, task=task, said=None if side_by_side else said
     )
-    delegate = Seat(agent, handle)
+    delegate = CrewAgentState(agent, handle)
     call.ending.callback(lambda: handle.end(delegate.error))
-    call.ending.enter_context(at(Where(kickoff, seat, delegate=delegate)))
+    call.ending.enter_context(FRAMES.at(CrewFrame(state, seat, call, delegate=delegate)))

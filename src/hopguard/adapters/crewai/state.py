@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from crewai.hooks import HookAborted
 
 from hopguard import Violation
-from hopguard.adapters import AgentRun, Run, ToolRun, current_tools, holding
+from hopguard.adapters import AgentRun, Frames, Run, ToolRun
+from hopguard.adapters.crewai.spec import ADAPTER
 
 
-class Kickoff:
-    def __init__(self, run: Run, crew: Any, *, in_batch: bool) -> None:
-        run.state = self
+class CrewRunState:
+    """One kickoff. ``crew`` is ``None`` where a tool kicks off an agent in a run of its own."""
+
+    def __init__(self, run: Run, crew: Any = None, *, in_batch: bool = False) -> None:
         self.run = run
         self.crew = crew
         self.in_batch = in_batch
@@ -24,6 +25,14 @@ class Kickoff:
         self.over = False
         self.steps: dict[int, AgentRun] = {}  # who ran each task, by the task's identity
         self._failure: Exception | None = None
+
+    @property
+    def tasks(self) -> list[Any]:
+        return [] if self.crew is None else list(self.crew.tasks)
+
+    @property
+    def agents(self) -> list[Any]:
+        return [] if self.crew is None else list(self.crew.agents)
 
     @property
     def abandoned(self) -> bool:
@@ -67,7 +76,7 @@ class Kickoff:
 
 
 @dataclass
-class Seat:
+class CrewAgentState:
     """A CrewAI agent in control."""
 
     agent: Any
@@ -77,32 +86,40 @@ class Seat:
     error: BaseException | None = None  # of its last try, since CrewAI retries
 
 
+@dataclass
+class CrewToolCall:
+    """What lasts between the two tool hooks. CrewAI runs both, and the tool, in one context."""
+
+    arguments: Any  # the very object that both hooks get
+    ending: ExitStack = field(default_factory=ExitStack)
+    refusal: str | None = None
+
+
 @dataclass(frozen=True)
-class Where:
-    kickoff: Kickoff
-    seat: Seat | None = None
-    tool: ToolRun | None = None
-    delegate: Seat | None = None  # whom the running delegation tool is about to call
+class CrewFrame:
+    state: CrewRunState
+    seat: CrewAgentState | None = None  # the agent in control
+    call: CrewToolCall | None = None
+    tool: ToolRun | None = None  # that call, if the gate has let it through
+    delegate: CrewAgentState | None = None  # whom the running delegation tool is about to call
+    in_model: bool = False  # a model's `call` may go through its base class's, or call itself
 
 
-HERE: ContextVar[Where | None] = ContextVar("hopguard.crewai", default=None)
+class CrewBatch:
+    """The frame inside ``kickoff_for_each``, between its kickoffs."""
 
 
-def where() -> Where | None:
-    if (here := HERE.get()) is not None:
-        return None if here.kickoff.abandoned else here
-    # CrewAI copies the context into its own threads. A tool's thread pool gets only the request.
-    for tool in current_tools():
-        if isinstance(kickoff := tool.agent.run.state, Kickoff):
-            return Where(kickoff, tool=tool)
-    return None
+FRAMES = Frames[CrewFrame | CrewBatch](ADAPTER)
 
 
-def at(here: Where) -> AbstractContextManager[None]:
-    return holding(HERE, here)
+def where() -> CrewFrame | None:
+    """Return the frame, if this code runs in a kickoff that is still followed."""
+    frame = FRAMES.get()
+    return frame if isinstance(frame, CrewFrame) and not frame.state.abandoned else None
 
 
 def name_of(agent: Any) -> str:
     """The role as it was written: filled in, a template would put users' text into metrics."""
+    ADAPTER.require(agent, "_original_role")
     template = agent._original_role or ""  # CrewAI keeps it nowhere else
     return " ".join((template if "{" in template else agent.role).split())

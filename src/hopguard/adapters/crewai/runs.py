@@ -1,0 +1,143 @@
+"""Opens a `Run` around each way to start a crew, and keeps a crew's copies guarded."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from crewai import Agent, Crew
+from crewai.agent.core import AgentExecutor  # type: ignore[attr-defined]  # its own module has moved
+from crewai.state.checkpoint_config import apply_checkpoint
+
+from hopguard import ConfigurationError, Guard
+from hopguard.adapters import (
+    PatchedCall,
+    Run,
+    arelay,
+    cannot_guard,
+    copy_marks,
+    mark,
+    relay,
+    user_turns,
+)
+from hopguard.adapters.crewai.descriptions import CHAT_HISTORY, description_of, note_description
+from hopguard.adapters.crewai.spec import ADAPTER
+from hopguard.adapters.crewai.state import FRAMES, CrewBatch, CrewFrame, CrewRunState, where
+
+
+def attach(crew: Any, guard: Guard) -> Any:
+    """Guard a crew in place, and return it."""
+    if not isinstance(crew, Crew):
+        what = f"the class {crew.__name__}" if isinstance(crew, type) else type(crew).__name__
+        raise ConfigurationError(
+            f"For CrewAI, instrument a Crew, not {what}: crew = hopguard.instrument(crew, guard). "
+            "In a Flow, instrument each crew that it kicks off."
+        )
+    _check_agents(crew, guard)
+    mark(crew, guard, what="This Crew")
+    return crew
+
+
+def _check_agents(crew: Any, guard: Guard) -> None:
+    for agent in (*crew.agents, crew.manager_agent, *(task.agent for task in crew.tasks)):
+        if agent is None:
+            continue
+        if not isinstance(agent, Agent):
+            cannot_guard(
+                guard,
+                f"The agent {agent.role!r} is a {type(agent).__name__}, which calls its model and "
+                "tools outside CrewAI, where hopguard can't see them. Make it a crewai.Agent.",
+            )
+            continue
+        made = agent.agent_executor
+        executor: type = agent.executor_class if made is None else type(made)
+        if not issubclass(executor, AgentExecutor):
+            cannot_guard(
+                guard,
+                f"The agent {agent.role!r} runs on a {executor.__name__}, which hopguard can't "
+                "follow. Leave its executor_class at the default.",
+            )
+
+
+def copy(call: PatchedCall) -> Any:
+    duplicate = call.proceed()
+    copy_marks(call.instance, duplicate)
+    return duplicate
+
+
+def kickoff_for_each(call: PatchedCall) -> Any:
+    with FRAMES.at(where() or CrewBatch()):
+        return call.proceed()
+
+
+# Not `async def` for any method: a coroutine belongs to the request in which it was called.
+def _kick_off(method: str, call: PatchedCall) -> Any:
+    crew, here = call.instance, where()
+    guard = ADAPTER.guard_for(crew, here.state.run.guard if here else None)
+    # `kickoff_async` and streams call `kickoff` in their turn.
+    if guard is None or (here and here.state.crew is crew and not here.state.started):
+        return call.proceed()
+    restored = None if method == "replay" else apply_checkpoint(crew, call["from_checkpoint"])
+    if restored is not None:  # start it as CrewAI would, but guarded
+        copy_marks(crew, restored)
+        call.original, call.args = getattr(type(restored), method), (restored, *call.args[1:])
+        return call.proceed(from_checkpoint=None)
+    _check_agents(crew, guard)
+    for task in crew.tasks:
+        note_description(task, description_of(task))
+    run = Run(guard, "", earlier=_earlier(call["inputs"]))
+    state = CrewRunState(run, crew, in_batch=isinstance(FRAMES.get(), CrewBatch))
+    streams = crew.stream and method != "replay"
+    if method in ("kickoff_async", "akickoff"):
+        return _astream(call, state) if streams else run.call(_arun, call, state)
+    return _stream(call, state) if streams else run.call(_run, call, state)
+
+
+kickoff = partial(_kick_off, "kickoff")
+kickoff_async = partial(_kick_off, "kickoff_async")
+akickoff = partial(_kick_off, "akickoff")
+replay = partial(_kick_off, "replay")
+
+
+def _run(call: PatchedCall, state: CrewRunState) -> Any:
+    with state.running(), FRAMES.at(CrewFrame(state)):
+        return call.proceed()
+
+
+async def _arun(call: PatchedCall, state: CrewRunState) -> Any:
+    with state.running(), FRAMES.at(CrewFrame(state)):
+        return await call.proceed()
+
+
+def _stream(call: PatchedCall, state: CrewRunState) -> Any:
+    """A stream starts its crew when it is first read, and has no public hook on that or its end."""
+    inside = partial(FRAMES.at, CrewFrame(state))
+    with inside():
+        output = call.proceed()
+    ADAPTER.require(output, "_sync_iterator")
+    output._sync_iterator = state.run.call(
+        relay, output._sync_iterator, step=inside, whole=state.running()
+    )
+    return output
+
+
+async def _astream(call: PatchedCall, state: CrewRunState) -> Any:
+    inside = partial(FRAMES.at, CrewFrame(state))
+    with inside():
+        output = await call.proceed()
+    ADAPTER.require(output, "_async_iterator")
+    output._async_iterator = state.run.call(
+        arelay, output._async_iterator, step=inside, whole=state.running()
+    )
+    return output
+
+
+def _earlier(inputs: Any) -> list[str]:
+    """The user's turns in the conversation that the crew is given."""
+    if isinstance(inputs, Mapping) and (history := inputs.get(CHAT_HISTORY)):
+        with suppress(ValueError):  # CrewAI reports it, unless a callback converts it first
+            return user_turns(json.loads(str(history)))
+    return []
