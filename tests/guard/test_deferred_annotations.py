@@ -28,7 +28,7 @@ def test_every_decorator_takes_them_and_a_package_is_still_filled_in():
             return Handoff("billing")
 
     @guard.agent
-    def billing(task: str, package: HandoffPackage | Cursor, rows: Cursor | None = None):
+    def billing(task: str, package: HandoffPackage | None, rows: Cursor | None = None):
         return package.sender, count()
 
     @guard.workflow
@@ -45,10 +45,10 @@ def test_a_condition_checks_a_type_that_is_defined_after_the_tool():
     guard = Guard(max_hops=1, constraints=[{"id": "C1", "forbids": "pay", "when": "args.n == 5"}])
 
     @guard.tool
-    def pay(n: Amount, rows: Cursor | None = None):
+    def pay(n: Amount, rows: Cursor | None = None):  # noqa: F821
         return n
 
-    Amount = int
+    Amount = int  # noqa: F841
     with guard.request(TEXT):
         assert pay(4) == 4
         with pytest.raises(ToolBlocked, match="doesn't fit its annotation"):
