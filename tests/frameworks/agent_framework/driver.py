@@ -17,6 +17,7 @@ from agent_framework_orchestrations import (
 )
 
 import hopguard
+from hopguard.adapters.agent_framework import ADAPTER
 from hopguard.testing.conformance import Driver
 from hopguard.testing.conformance.world import Call, Pass, Say
 
@@ -107,10 +108,12 @@ def agents(world, *, hooks=False, confirm=(), model=Model):
 
     def build(name):
         spec = world.agents[name]
+        delegates = [build(n).as_tool() for n in spec.delegates_to]
+        hosted = [{"url_context": {}}] if spec.hosted else []  # in Gemini's format, with no type
         return af.Agent(
             model(world, name),
             name=name,
-            tools=[*map(tools.get, spec.tools), *(build(n).as_tool() for n in spec.delegates_to)],
+            tools=[*map(tools.get, spec.tools), *delegates, *hosted],
             middleware=own_hooks(world) if hooks else None,
             compaction_strategy=forget if spec.forgetful else None,
             require_per_service_call_history_persistence=True,
@@ -158,16 +161,38 @@ class App:
 
 
 class AgentFrameworkDriver(Driver):
+    adapter = ADAPTER
+    hosted_tool = "url_context"
     styles = ("async", "stream")
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
         built = agents(world, hooks=hooks, confirm=confirm)
-        return App(world, lambda: team_builder(world, built).build())
+        store = {"checkpoint_storage": af.InMemoryCheckpointStorage()} if stored else {}
+        return App(world, lambda: team_builder(world, built, **store).build())
+
+    def rebuild(self, app):
+        return App(app.world, app.build)
+
+    def start(self, app, text, style, conversation):
+        return self.until_paused(app, style, message=text)
+
+    def resume(self, app, paused, style):
+        checkpoint, asked = paused
+        responses = {asked.request_id: asked.data.to_function_approval_response(True)}
+        return self.until_paused(app, style, responses=responses, checkpoint_id=checkpoint)
+
+    def until_paused(self, app, style, **given):
+        workflow = app.new_workflow()
+        for asked in requests_in(asyncio.run(events_of(workflow, style, **given))):
+            if not isinstance(asked.data, HandoffAgentUserRequest):
+                return workflow.get_last_checkpoint_id(), asked
+        return None
 
     def pipeline(self, world):
         return App(world, SequentialBuilder(participants=list(agents(world).values())).build)
 
     def instrument(self, app, guard):
+        hopguard.instrument(app.build(), guard)  # a version is refused here, and not in a run
         app.guards.append(guard)
         return app
 

@@ -12,10 +12,11 @@ from agent_framework_orchestrations import SequentialBuilder
 
 import hopguard
 from hopguard import ConfigurationError
+from hopguard.adapters.agent_framework import ADAPTER
 from hopguard.testing.conformance.teams import handoff, make_guard
 from hopguard.testing.conformance.world import REQUEST, Agent, Call, Pass, World
 from tests import pages
-from tests.frameworks.agent_framework.apps import guarded, run, step, team
+from tests.frameworks.agent_framework.apps import deleter, guarded, run, step, team
 from tests.frameworks.agent_framework.driver import agents, events_of
 
 STEPS = ("invoke_workflow", "invoke_agent", "execute_tool", "handoff")
@@ -39,6 +40,7 @@ def test_a_wrong_object_is_refused():
 
 def test_a_version_without_a_hook_is_refused(monkeypatch):
     workflow = team(handoff()).build()
+    ADAPTER.uninstall()  # a version is checked when the patches go on
     monkeypatch.delattr(af.FunctionTool, "_invoke_function")
     with pytest.raises(ConfigurationError, match="_invoke_function"):
         hopguard.instrument(workflow, make_guard())
@@ -64,6 +66,17 @@ def test_a_workflow_agent_can_be_instrumented():
     world = handoff(Call("delete_records"))
     agent = hopguard.instrument(team(world).build().as_agent("desk"), make_guard())
     asyncio.run(agent.run(REQUEST))
+    assert world.ran == [] and "did not run" in world.seen[-1].text
+
+
+def test_a_default_guard_covers_an_agent_outside_any_workflow(how):
+    world = World(deleter("a"))
+    ADAPTER.install(make_guard())
+    try:
+        answer = agents(world)["a"].run(REQUEST, stream=how == "stream")
+        asyncio.run(answer.get_final_response() if how == "stream" else answer)
+    finally:
+        ADAPTER.uninstall()
     assert world.ran == [] and "did not run" in world.seen[-1].text
 
 

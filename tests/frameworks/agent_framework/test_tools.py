@@ -104,6 +104,10 @@ def test_a_forbidden_agent_tool_never_starts_its_agent(how):
     [
         ({"type": "web_search"}, "web_search"),
         ({"type": "mcp", "server_label": "db", "allowed_tools": ["drop"]}, "drop"),
+        ({"type": "web_search_preview"}, "web_search"),
+        ({"google_search": {}}, "google_search"),
+        ({"type": "function", "function": {"name": "wipe"}}, "wipe"),
+        ({"type": "local_shell"}, "local_shell"),
         (af.FunctionTool(name="wipe", description="", input_model={"type": "object"}), "wipe"),
     ],
 )

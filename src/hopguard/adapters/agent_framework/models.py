@@ -2,51 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from agent_framework import BaseChatClient, ChatResponse, Message, ResponseStream
+from agent_framework import BaseChatClient, ChatResponse, FunctionTool, Message, ResponseStream
 
 # Private: no public name tells the framework's placeholder from a provider's conversation ID.
 from agent_framework._sessions import is_local_history_conversation_id
 
-from hopguard.adapters.agent_framework._frames import Frame, Visit, current_frame
-from hopguard.adapters.agent_framework._messages import as_chat, from_chat, last_text, words_in
-from hopguard.adapters.agent_framework._tools import ungated
+from hopguard.adapters import HostedTool, PatchedCall, hosted_tool_names
+from hopguard.adapters.agent_framework.frames import AgentFrameworkFrame, AgentFrameworkVisit
+from hopguard.adapters.agent_framework.messages import as_chat, from_chat, last_text, words_in
 
 OWN_CALL = "_hopguard_own_call"
 """Marks an agent's own model calls, as against those of its tools, middleware or summariser."""
 
 _HANDOFF = "handoff_to_"
+# For a client that doesn't name its own options, as none does before 1.26.
+_CONTINUATIONS = ("conversation_id", "previous_response_id", "conversation")
 # The user messages that each session has sent, for a provider that keeps the history.
 _sent: WeakKeyDictionary[Any, list[Message]] = WeakKeyDictionary()
 
 
-def get_response(
-    original: Callable[..., Any], client: BaseChatClient[Any], /, messages: Any, **call: Any
-) -> Any:
-    frame, extra = current_frame(), call.get("client_kwargs") or {}
+def get_response(call: PatchedCall, frame: AgentFrameworkFrame) -> Any:
+    extra, changes = call["client_kwargs"] or {}, {}
     if OWN_CALL in extra:
-        call["client_kwargs"] = {key: value for key, value in extra.items() if key != OWN_CALL}
-    by_executor = frame and frame.executor and not frame.own_agent and frame.is_live
-    if frame is None or not (OWN_CALL in extra or by_executor):
-        return original(client, messages, **call)
-    return original(
-        _Checked(client, frame, frame.in_control(last_text(messages))), messages, **call
-    )
+        changes["client_kwargs"] = {key: value for key, value in extra.items() if key != OWN_CALL}
+    elif not (frame.executor and not frame.own_agent and frame.is_live):
+        return call.proceed()
+    visit = frame.in_control(last_text(call["messages"]))
+    call.args = (_CheckedChatClient(call.instance, frame, visit), *call.args[1:])
+    return call.proceed(**changes)
 
 
-class _Checked:
+class _CheckedChatClient:
     """Stands in for a client during one call.
 
     Chat middleware runs before compaction, and what it adds is stored. The abstract method that
     each client implements is the only place after both.
     """
 
-    def __init__(self, client: BaseChatClient[Any], frame: Frame, visit: Visit) -> None:
+    def __init__(
+        self, client: BaseChatClient[Any], frame: AgentFrameworkFrame, visit: AgentFrameworkVisit
+    ) -> None:
         self._client = client
-        self._watch = frame.watch
+        self._state = frame.state
         self._visit = visit
 
     def __getattr__(self, name: str) -> Any:
@@ -57,9 +58,7 @@ class _Checked:
     ) -> Any:
         tools = options.get("tools") or []
         tools = list(tools) if isinstance(tools, (list, tuple)) else [tools]
-        for name in ungated(tools):
-            self._visit.agent.cannot_gate(name)
-        seen = self._read(messages, options)
+        seen = self._read(messages, options, tools)
         result = self._client._inner_get_response(messages=seen, options=options, **call)
 
         def review(response: ChatResponse[Any]) -> ChatResponse[Any]:
@@ -74,16 +73,22 @@ class _Checked:
             return result.with_result_hook(review)
         return reviewed(result)
 
-    def _read(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Sequence[Message]:
+    def _read(
+        self, messages: Sequence[Message], options: Mapping[str, Any], tools: list[Any]
+    ) -> Sequence[Message]:
         conversation = self._visit.session or self._visit
         sent = _sent.get(conversation, []) if self._continues(options) else []
         whole = [*sent, *messages]
-        if (recall := self._watch.on_first_input) is not None:
-            self._watch.on_first_input = None
+        if (recall := self._state.on_first_input) is not None:
+            self._state.on_first_input = None
             recall(words_in(whole))
         instructions = str(options.get("instructions") or "")
-        seen = self._visit.agent.read(
-            whole, instructions=instructions, as_chat=as_chat, from_chat=from_chat
+        seen = self._visit.agent.before_model(
+            whole,
+            tools=_ungated(tools),
+            instructions=instructions,
+            as_chat=as_chat,
+            from_chat=from_chat,
         )
         if seen is whole:
             result = messages
@@ -96,7 +101,8 @@ class _Checked:
 
     def _continues(self, options: Mapping[str, Any]) -> bool:
         """Whether the provider has the history, so that only what is new is sent."""
-        values = map(options.get, self._client.SERVICE_CONTINUATION_OPTION_NAMES)
+        names = getattr(self._client, "SERVICE_CONTINUATION_OPTION_NAMES", _CONTINUATIONS)
+        values = map(options.get, names)
         return any(value and not is_local_history_conversation_id(value) for value in values)
 
     def _review(self, response: ChatResponse[Any], tools: list[Any]) -> None:
@@ -107,10 +113,28 @@ class _Checked:
             return
         names = [getattr(tool, "name", "") for tool in tools]
         receivers = [name.removeprefix(_HANDOFF) for name in names if name.startswith(_HANDOFF)]
-        for name, _ in calls:
-            if name.startswith(_HANDOFF) and name not in names:
-                receiver = name.removeprefix(_HANDOFF)
-                self._visit.agent.hand_off(receiver, reachable=receivers, reason=response.text)
+        self._visit.agent.after_model(
+            [name for name, _ in calls],
+            offered=names,
+            receivers=receivers,
+            text=response.text,
+            prefixes=(_HANDOFF,),
+        )
+
+
+def _ungated(tools: list[Any]) -> Iterator[HostedTool | Mapping[str, Any]]:
+    """Only a ``FunctionTool`` with a body goes through the gate."""
+    for tool in tools:
+        if isinstance(tool, FunctionTool):
+            if tool.declaration_only:
+                yield HostedTool(tool.name)
+            continue
+        spec = tool if isinstance(tool, Mapping) else getattr(tool, "__dict__", {})
+        yield spec
+        # The app itself runs a bare definition of a local kind, such as "function", unseen.
+        yield from map(HostedTool, hosted_tool_names(spec))
+        if spec is not tool and not hosted_tool_names(spec):
+            yield HostedTool(type(tool).__name__)
 
 
 def _with_news(messages: Sequence[Message], seen: list[Message], known: set[str]) -> list[Message]:

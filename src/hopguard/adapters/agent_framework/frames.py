@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,8 @@ from opentelemetry import trace
 from opentelemetry.trace import Span
 
 from hopguard import Guard
-from hopguard.adapters import AgentRun, Run, ToolRun, current_runs, current_tools, holding
+from hopguard.adapters import AgentRun, Frames, Run, ToolRun
+from hopguard.adapters.agent_framework.spec import ADAPTER
 
 
 def framework_span() -> Span | None:
@@ -27,7 +27,7 @@ def is_a(executor: Executor | None, kind: str) -> bool:
     return any(base.__name__ == kind for base in type(executor).__mro__)
 
 
-class Watch:
+class AgentFrameworkRunState:
     """One guarded run, with every workflow and agent that runs inside it."""
 
     run: Run
@@ -41,7 +41,6 @@ class Watch:
     def prepare(self, words: list[str], resume: str | None = None) -> None:
         *earlier, text = words or [""]
         self.run = Run(self.guard, text, earlier=earlier, resume=resume)
-        self.run.state = self
 
     def open(self, span: Span | None = None) -> None:
         self.run.open(span, hold=True)
@@ -68,7 +67,7 @@ class Watch:
 
 
 @dataclass(eq=False)
-class Visit:
+class AgentFrameworkVisit:
     """One run of one agent."""
 
     agent: AgentRun
@@ -79,26 +78,28 @@ class Visit:
 
 
 @dataclass(eq=False)
-class Frame:
+class AgentFrameworkFrame:
     """A running workflow, executor, agent or tool."""
 
-    watch: Watch
+    state: AgentFrameworkRunState
     name: str = ""
     under: AgentRun | ToolRun | None = None  # what an agent with nobody to follow is a delegate of
-    last: Visit | None = None  # the agent that the next one here follows
-    visit: Visit | None = None  # the agent in control; any that starts here is its delegate
+    last: AgentFrameworkVisit | None = None  # the agent that the next one here follows
+    visit: AgentFrameworkVisit | None = (
+        None  # the agent in control; any that starts here is its delegate
+    )
     executor: Executor | None = None
     # A workflow's: the last agent behind each executor's messages, the latest executor last.
-    senders: dict[str, Visit | None] = field(default_factory=dict)
+    senders: dict[str, AgentFrameworkVisit | None] = field(default_factory=dict)
     ended: bool = False
 
     @property
     def is_live(self) -> bool:
         """False in work left running, and in a new ``guard.request``: it may be another user's."""
-        return not self.ended and self.watch.is_open and self.watch.run in current_runs()
+        return not self.ended and self.state.is_open and self.state.run.is_current()
 
     def entered(self) -> AbstractContextManager[None]:
-        return holding(_FRAME, self)
+        return FRAMES.at(self)
 
     @property
     def own_agent(self) -> RawAgent[Any] | None:
@@ -119,23 +120,14 @@ class Frame:
         how = {"fixed": not by_handoff, "task": answer, "said": words}
         return {"after": self.last.agent, **how}
 
-    def in_control(self, given: str = "") -> Visit:
+    def in_control(self, given: str = "") -> AgentFrameworkVisit:
         """An executor that itself calls a model or a tool is an agent from then on."""
         if self.visit is None:
-            self.visit = Visit(self.watch.run.start_agent(self.name, **self.arrival(given)))
+            self.visit = AgentFrameworkVisit(
+                self.state.run.start_agent(self.name, **self.arrival(given))
+            )
             self.under = self.visit.agent
         return self.visit
 
 
-_FRAME: ContextVar[Frame | None] = ContextVar("hopguard.agent_framework", default=None)
-
-
-def current_frame() -> Frame | None:
-    if (frame := _FRAME.get()) is not None:
-        return frame
-    # In a thread pool, only the guard's own context has come along.
-    for tool in current_tools():
-        if isinstance(watch := tool.agent.run.state, Watch):
-            return Frame(watch, under=tool, visit=Visit(tool.agent))
-    watches = (run.state for run in current_runs() if isinstance(run.state, Watch))
-    return next((Frame(watch, watch.guard.name) for watch in watches), None)
+FRAMES = Frames[AgentFrameworkFrame](ADAPTER)

@@ -9,25 +9,34 @@ from typing import Any
 from agent_framework import Message, Workflow, WorkflowRunState
 
 from hopguard import Guard
-from hopguard.adapters.agent_framework._frames import Watch, framework_span
-from hopguard.adapters.agent_framework._messages import is_broadcast, words_in
+from hopguard.adapters.agent_framework.frames import AgentFrameworkRunState, framework_span
+from hopguard.adapters.agent_framework.messages import is_broadcast, words_in
 
 _STATE_KEY = "_hopguard"
 
 
-class WorkflowWatch(Watch):
+class AgentFrameworkWorkflowState(AgentFrameworkRunState):
     """Keeps the words in the workflow's state, so that its checkpoints hold them too."""
 
-    def __init__(self, guard: Guard, workflow: Workflow, call: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        guard: Guard,
+        workflow: Workflow,
+        *,
+        message: Any = None,
+        responses: Mapping[str, Any] | None = None,
+        checkpoint_id: str | None = None,
+        cancels: bool = False,
+    ) -> None:
         super().__init__(guard)
         self.workflow = workflow
         self.is_new = True
         # Private: only an executor is given the state and the queue.
-        self._state = workflow._runner.state
-        self._message = call.get("message")
-        self._replies = _replies(call.get("responses") or {})
-        self._restores = call.get("checkpoint_id") is not None
-        self._restores_on_start = self._restores and not call.get("cancels")
+        self._store = workflow._runner.state
+        self._message = message
+        self._replies = _replies(responses or {})
+        self._restores = checkpoint_id is not None
+        self._restores_on_start = self._restores and not cancels
         if not self._restores:
             self._find_words()
 
@@ -39,7 +48,7 @@ class WorkflowWatch(Watch):
             self._find_words()
         self.open(framework_span())
         self._save()
-        self._state.commit()  # no executor is running, so this commits nothing of theirs
+        self._store.commit()  # no executor is running, so this commits nothing of theirs
         if not self._restores_on_start:
             with self.inside():  # cancelling a request runs its agent from here
                 await deliver_input()
@@ -58,7 +67,7 @@ class WorkflowWatch(Watch):
         super().close(error)
 
     def _find_words(self) -> None:
-        saved = self._state.get(_STATE_KEY) or {}
+        saved = self._store.get(_STATE_KEY) or {}
         self._before: list[str] = saved.get("words", [])
         self._key: str = uuid.uuid4().hex
         resume = None
@@ -81,7 +90,7 @@ class WorkflowWatch(Watch):
             self._save()
 
     def _save(self) -> None:
-        self._state.set(_STATE_KEY, {"words": self._words, "key": self._key})
+        self._store.set(_STATE_KEY, {"words": self._words, "key": self._key})
 
 
 def _replies(responses: Mapping[str, Any]) -> list[str]:

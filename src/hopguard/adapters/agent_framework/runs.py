@@ -1,0 +1,116 @@
+"""Opens a run around a workflow, or makes the workflow a part of the run that is open."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from agent_framework import Workflow, WorkflowAgent, WorkflowExecutor
+
+from hopguard import ConfigurationError, Guard, Violation
+from hopguard.adapters import PatchedCall, arelay, mark, marks_of, require_same_guard
+from hopguard.adapters.agent_framework.frames import FRAMES, AgentFrameworkFrame, is_a
+from hopguard.adapters.agent_framework.spec import ADAPTER
+from hopguard.adapters.agent_framework.turns import AgentFrameworkWorkflowState
+
+
+def attach(app: Any, guard: Guard) -> Any:
+    """Guard a built workflow, or the one behind ``workflow.as_agent()``, in place."""
+    workflow = app.workflow if isinstance(app, WorkflowAgent) else app
+    if not isinstance(workflow, Workflow):
+        raise ConfigurationError(
+            f"For Agent Framework, instrument a built Workflow, not a {type(app).__name__}: "
+            "workflow = hopguard.instrument(builder.build(), guard). For one agent, that is "
+            "WorkflowBuilder(start_executor=agent).build()."
+        )
+    _require_fields(workflow)
+    mark(workflow, guard, what="This workflow")
+    return app
+
+
+def _require_fields(workflow: Workflow) -> None:
+    """The private fields that are read during a run exist only on instances."""
+    ADAPTER.require(workflow, "_runner")
+    ADAPTER.require(workflow._runner, "state", "context")
+    for executor in workflow.executors.values():
+        if is_a(executor, "MagenticOrchestrator"):
+            ADAPTER.require(executor, "_progress_ledger", "_participant_registry")
+        elif isinstance(executor, WorkflowExecutor):
+            _require_fields(executor.workflow)
+        elif isinstance(agent := getattr(executor, "agent", None), WorkflowAgent):
+            _require_fields(agent.workflow)
+
+
+def run_core(call: PatchedCall) -> Any:
+    """The one stream of events behind ``run``, whether or not that streams."""
+    frames = _frames_for(call, "message", "responses", "checkpoint_id")
+    if frames is None:
+        return call.proceed()
+    return arelay(call.proceed(), step=frames[0].entered, whole=_running(*frames))
+
+
+def cancel_pending_requests(call: PatchedCall) -> Any:
+    frames = _frames_for(call, "checkpoint_id", cancels=True)
+    if frames is None:
+        return call.proceed()
+
+    async def guarded() -> Any:
+        async with _running(*frames):
+            with frames[0].entered():
+                return await call.proceed()
+
+    return guarded()
+
+
+def run_with_tracing(call: PatchedCall, frame: AgentFrameworkFrame) -> Any:
+    """The function that it is given is the first code to run in the workflow's span."""
+    state = frame.state
+    if (
+        isinstance(state, AgentFrameworkWorkflowState)
+        and state.workflow is call.instance
+        and state.is_new
+    ):
+        state.is_new = False
+        return call.proceed(initial_executor_fn=lambda: state.start(call["initial_executor_fn"]))
+    return call.proceed()
+
+
+def _frames_for(
+    call: PatchedCall, *inputs: str, cancels: bool = False
+) -> tuple[AgentFrameworkFrame, AgentFrameworkFrame | None] | None:
+    """Return the workflow's frame, and the frame of the guarded run that it is a part of."""
+    workflow, outer = call.instance, FRAMES.get()
+    guard = ADAPTER.guard_for(workflow, outer.state.guard if outer else None)
+    if guard is None:
+        return None
+    if not marks_of(workflow):
+        _require_fields(workflow)
+    if outer is not None and outer.is_live:
+        require_same_guard("The workflow inside this run", guard, outer.state.guard)
+        last = outer.last if outer.visit is None else None
+        return AgentFrameworkFrame(outer.state, workflow.name, outer.under, last), outer
+    given = {name: call[name] for name in inputs}
+    state = AgentFrameworkWorkflowState(guard, workflow, cancels=cancels, **given)
+    return AgentFrameworkFrame(state, workflow.name), None
+
+
+@asynccontextmanager
+async def _running(
+    frame: AgentFrameworkFrame, outer: AgentFrameworkFrame | None
+) -> AsyncIterator[None]:
+    state, error = frame.state, None
+    try:
+        yield
+    except BaseException as raised:
+        error = raised
+        stopped_here = outer is None and isinstance(raised, Violation)
+        if stopped_here and isinstance(state, AgentFrameworkWorkflowState):
+            await state.drop_broadcasts()
+        raise
+    finally:
+        frame.ended = True
+        if outer is None:
+            state.close(error)
+        else:
+            outer.last = next(filter(None, reversed(frame.senders.values())), frame.last)
