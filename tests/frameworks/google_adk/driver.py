@@ -13,10 +13,11 @@ from google.adk.models import BaseLlm, LlmResponse
 from google.adk.plugins import BasePlugin
 from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
-from google.adk.tools import AgentTool, FunctionTool
+from google.adk.tools import AgentTool, BaseTool, FunctionTool
 from google.genai import types
 
 import hopguard
+from hopguard.adapters.google_adk import ADAPTER
 from hopguard.testing.conformance import Driver
 from hopguard.testing.conformance.world import Call, Pass, Say
 
@@ -85,9 +86,22 @@ def forget(callback_context, llm_request):
     ]
 
 
+class Offers(BaseTool):
+    """Puts a tool in the request, as ADK's own tools for the provider do."""
+
+    def __init__(self, tool):
+        super().__init__(name="offers", description="")
+        self.tool = tool
+
+    async def process_llm_request(self, *, tool_context, llm_request):
+        llm_request.config.tools = [*(llm_request.config.tools or ()), self.tool]
+
+
 def agent_of(world, name, confirm=(), **options):
     spec = world.agents[name]
     tools = [FunctionTool(world.tools[t], require_confirmation=t in confirm) for t in spec.tools]
+    if spec.hosted:
+        tools.append(Offers(types.Tool(file_search={"file_search_store_names": ["files"]})))
     return LlmAgent(
         name=name,
         model=Scripted(model=name, respond=lambda *call: world.respond(*call)),
@@ -102,6 +116,15 @@ def runner_of(root, **options):
 
 def message(text):
     return types.UserContent(text)
+
+
+def options_of(style, conversation):
+    mode = StreamingMode.SSE if style == "stream" else StreamingMode.NONE
+    return {
+        "user_id": "user",
+        "session_id": conversation or uuid.uuid4().hex,
+        "run_config": RunConfig(streaming_mode=mode),
+    }
 
 
 def approvals(events):
@@ -122,9 +145,12 @@ def answer(events):
 class Served:
     world: object
     runner: Runner
+    confirm: tuple = ()
 
 
 class GoogleADKDriver(Driver):
+    adapter = ADAPTER
+    hosted_tool = "file_search"
     styles = ("sync", "async", "stream")
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
@@ -139,7 +165,24 @@ class GoogleADKDriver(Driver):
 
         placed = set()
         plugins = [Hooks(world)] if hooks else []
-        return Served(world, runner_of(build(world.entry.name), plugins=plugins))
+        return Served(world, runner_of(build(world.entry.name), plugins=plugins), confirm)
+
+    def rebuild(self, app):
+        rebuilt = self.team(app.world, confirm=app.confirm)
+        rebuilt.runner.session_service = app.runner.session_service
+        return rebuilt
+
+    def start(self, app, text, style, conversation):
+        async def read():
+            return [event async for event in app.runner.run_async(**options)]
+
+        options = {"new_message": message(text), **options_of(style, conversation)}
+        events = app.runner.run(**options) if style == "sync" else asyncio.run(read())
+        approved = approvals(events)
+        return (approved, conversation) if approved else None
+
+    def resume(self, app, paused, style):
+        return self.start(app, paused[0], style, paused[1])
 
     def pipeline(self, world):
         steps = [agent_of(world, name) for name in world.agents]
@@ -159,12 +202,7 @@ class GoogleADKDriver(Driver):
         return answer(events)
 
     async def arun(self, app, text, style="async", conversation=None):
-        mode = StreamingMode.SSE if style == "stream" else StreamingMode.NONE
-        options = {
-            "user_id": "user",
-            "session_id": conversation or uuid.uuid4().hex,
-            "run_config": RunConfig(streaming_mode=mode),
-        }
+        options = options_of(style, conversation)
         events = [e async for e in app.runner.run_async(new_message=message(text), **options)]
         while approved := approvals(events):
             app.world.hooked.append("paused")

@@ -11,6 +11,7 @@ from google.adk.apps import App, ResumabilityConfig
 from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.telemetry import _instrumentation
+from google.adk.workflow import START, Workflow
 from opentelemetry import trace
 
 import hopguard
@@ -112,7 +113,10 @@ def test_a_pause_in_a_pipeline_is_no_hop():
     assert (hops, world.ran_names) == ([("plan", "pay"), ("pay", "report")], ["refund"])
 
 
-@pytest.mark.parametrize("how", ["closed", "dropped", "sync"])
+# With no guard too, the floor logs "Failed to detach context" for a stream that is dropped.
+@pytest.mark.parametrize(
+    "how", ["closed", pytest.param("dropped", marks=pytest.mark.newest), "sync"]
+)
 def test_an_abandoned_stream_ends_its_request(how, spans, quiet):
     async def main():
         events = runner.run_async(new_message=message(REQUEST), **WHERE)
@@ -137,6 +141,7 @@ def test_an_abandoned_stream_ends_its_request(how, spans, quiet):
     assert workflow.attributes["hopguard.path"] == "triage > billing"
 
 
+@pytest.mark.newest  # it drops its stream, as above
 def test_a_program_may_end_at_the_final_response(spans, quiet):
     async def main():
         async for event in runner.run_async(new_message=message(REQUEST), **WHERE):
@@ -286,6 +291,35 @@ def test_every_runner_of_an_instrumented_app_is_guarded():
         driver.run(Served(world, runner), REQUEST, "async")
         assert "did not run" in world.seen[-1].text
     assert (world.ran, len(world.seen)) == ([], 6)
+
+
+def test_a_runner_with_an_instrumented_apps_plugins_is_guarded():
+    world = handoff(Call("delete_records"))
+    app = hopguard.instrument(App(name="shop", root_agent=desk(world)), make_guard())
+    driver.run(Served(world, runner_of(app.root_agent, plugins=app.plugins)), REQUEST, "async")
+    assert world.ran == []
+    assert "did not run" in world.seen[-1].text
+
+
+@pytest.mark.newest  # older releases have no public name for the function
+def test_rewinds_need_no_private_alias(tmp_path):
+    script = (
+        "from google.adk.events import _rewind_events\n"
+        "vars(_rewind_events).pop('_apply_rewinds', None)\n"
+        "from hopguard.adapters.google_adk import ADAPTER\n"
+        "ADAPTER.install()\n"
+        "print('installed')"
+    )
+    assert "installed" in pages.run(["python", "-c", script], tmp_path)
+
+
+def test_the_apps_own_span_is_not_taken_for_a_workflows(monkeypatch, spans):
+    monkeypatch.setenv("ADK_TELEMETRY_SCHEMA_VERSION_OPT_IN", "2")
+    world = World(Agent("a"))
+    with trace.get_tracer("app").start_as_current_span("serve"):
+        serve(world, Workflow(name="flow", edges=[(START, agent_of(world, "a"))]))
+    (own,) = [span for span in spans.get_finished_spans() if span.name == "serve"]
+    assert not own.attributes
 
 
 def test_what_cannot_be_guarded_is_refused(monkeypatch):

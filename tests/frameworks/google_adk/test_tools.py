@@ -6,8 +6,15 @@ from pathlib import Path
 
 import pytest
 from google.adk.plugins import BasePlugin
-from google.adk.tools import AgentTool, LongRunningFunctionTool, ToolContext, url_context
+from google.adk.tools import (
+    AgentTool,
+    LongRunningFunctionTool,
+    ToolContext,
+    VertexAiSearchTool,
+    url_context,
+)
 from google.adk.tools.mcp_tool import McpToolset, StdioConnectionParams
+from google.genai import types
 from mcp import StdioServerParameters
 from pydantic import BaseModel
 
@@ -16,7 +23,7 @@ from hopguard import ConfigurationError, Constraint, HandoffRefused, UnknownRece
 from hopguard.testing.conformance.teams import handoff, make_guard
 from hopguard.testing.conformance.world import REQUEST, Agent, Call, Delegate, Pass, Say, World
 from tests.frameworks.google_adk.apps import briefed, guarded, serve, watched
-from tests.frameworks.google_adk.driver import agent_of, driver, message
+from tests.frameworks.google_adk.driver import Offers, agent_of, driver, message
 
 OVER_100 = Constraint("C2", "refund", when="args.amount > 100")
 
@@ -131,6 +138,56 @@ def test_a_rule_on_a_tool_that_runs_at_the_provider_is_refused(monkeypatch):
         serve(world, reader, make_guard(constraints=[Constraint("C2", "url_*")]))
     assert not world.seen
     assert serve(world, reader) == "triage is done"
+
+
+@pytest.mark.parametrize(
+    ("tool", "name"),
+    [
+        (types.Tool(google_search_retrieval={}), "google_search"),
+        (types.Tool(retrieval={"vertex_rag_store": {}}), "vertex_ai_search"),
+        (types.Tool(mcp_servers=[{"name": "crm"}]), "crm"),
+        (types.Tool(mcp_servers=[{"name": "crm"}]), "mcp_servers"),
+        (types.Tool(exa_ai_search={}), "exa_ai_search"),
+        ({"google_search": {}}, "google_search"),
+        (message, "message"),
+    ],
+)
+def test_any_tool_that_the_gate_cannot_see_is_hosted(tool, name):
+    world, guard = World(Agent("triage")), make_guard(constraints=[Constraint("C2", name)])
+    with pytest.raises(ConfigurationError, match="no guard can stop it"):
+        serve(world, agent_of(world, "triage", tools=[Offers(tool)]), guard)
+    assert not world.seen
+
+
+def test_a_rule_may_name_a_search_as_the_app_does(monkeypatch):
+    monkeypatch.setenv("ADK_DISABLE_GEMINI_MODEL_ID_CHECK", "true")
+    world, search = World(Agent("triage")), VertexAiSearchTool(data_store_id="staff")
+    search.name = "staff_files"
+    guard = make_guard(constraints=[Constraint("C2", "staff_*")])
+    with pytest.raises(ConfigurationError, match="'staff_files'"):
+        serve(world, agent_of(world, "triage", tools=[search]), guard)
+
+
+def test_computer_use_is_not_hosted():
+    world, guard = World(Agent("triage")), make_guard()
+    guard.declare("triage", tools=["click_at"])
+    tools = [Offers(types.Tool(computer_use={}))]
+    assert serve(world, agent_of(world, "triage", tools=tools), guard) == "triage is done"
+
+
+def test_a_transfer_tool_that_the_model_made_up_is_reported():
+    world = handoff()
+    world.entry.script = [Call("transfer_to_shipping")]
+    with pytest.raises(UnknownReceiver, match="shipping"):
+        serve(world, desk(world))
+
+
+def test_a_real_tool_may_be_named_like_a_transfer():
+    def transfer_to_savings() -> str:
+        return "moved"
+
+    world = handoff(Call("transfer_to_savings"))
+    assert serve(world, desk(world, tools=[transfer_to_savings])) == "billing is done"
 
 
 def test_another_agents_quote_is_not_the_users_word():

@@ -11,7 +11,7 @@ from hopguard.adapters import AgentRun, Run, ToolRun
 
 
 @dataclass
-class Line:
+class AgentLine:
     """Agents that follow one another: those of a run, of one tool call or of one agent's code."""
 
     run: Run
@@ -55,8 +55,8 @@ class Line:
         return None
 
 
-def called(tool: ToolRun, arguments: dict[str, Any]) -> Line:
+def called(tool: ToolRun, arguments: dict[str, Any]) -> AgentLine:
     """Return the line of the agents that run inside a tool call."""
     request = arguments.get("request")
     task = request if isinstance(request, str) else ""
-    return Line(tool.agent.run, tool, task, arguments, picked=True)
+    return AgentLine(tool.agent.run, tool, task, arguments, picked=True)

@@ -9,6 +9,7 @@ from typing import Any
 import wrapt
 from google.adk.agents import BaseAgent
 from google.adk.agents.llm.task._finish_task_tool import FinishTaskTool
+from google.adk.flows.llm_flows.tools import _caller
 from google.adk.tools.agent_tool import _TaskAgentTool
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.set_model_response_tool import SetModelResponseTool
@@ -19,9 +20,16 @@ from google.adk.workflow._tool_node import _ToolNode  # what a Workflow makes of
 from opentelemetry import trace
 
 from hopguard import ToolBlocked
-from hopguard.adapters import AgentRun
-from hopguard.adapters.google_adk._here import HERE, Here
-from hopguard.adapters.google_adk._lines import Line, called
+from hopguard.adapters import AgentRun, PatchedCall
+from hopguard.adapters.google_adk.frames import AdkFrame, AdkPosition
+from hopguard.adapters.google_adk.lines import AgentLine, called
+from hopguard.adapters.google_adk.spec import ADAPTER
+
+# The patch on `_live_caller` is optional only where `_caller` still makes the live calls itself.
+if not hasattr(_caller, "_execute_single_prepared_call_live"):
+    from google.adk.flows.llm_flows.tools import _live_caller
+
+    ADAPTER.require(_live_caller, "_execute_single_prepared_call")
 
 Body = Callable[[], Awaitable[Any]]
 # ADK adds these itself. Two carry an agent's answer, and the third has no body.
@@ -32,24 +40,23 @@ def refusal(error: ToolBlocked) -> dict[str, str]:
     return {"error": str(error)}
 
 
-async def execute(
-    original: Any, /, invocation_context: Any, prepared_call: Any, agent: Any, *, tool_runner: Body
-) -> Any:
-    if (here := HERE.get()) is not None:
-        tool_runner = functools.partial(_run, here, prepared_call, tool_runner)
-    return await original(invocation_context, prepared_call, agent, tool_runner=tool_runner)
+async def execute(call: PatchedCall, frame: AdkFrame) -> Any:
+    if (position := frame.position) is None:
+        return await call.proceed()
+    gated = functools.partial(_run, position, call["prepared_call"], call["tool_runner"])
+    return await call.proceed(tool_runner=gated)
 
 
-async def _run(here: Here, call: Any, body: Body) -> Any:
+async def _run(position: AdkPosition, call: Any, body: Body) -> Any:
     tool, span = call.tool, trace.get_current_span()
     if getattr(tool, "func", None) is transfer_to_agent:
         span.update_name(tool.name)  # the handoff's span shows this step
         return await body()
-    if isinstance(tool, _PLUMBING) or (agent := here.acting()) is None:
+    if isinstance(tool, _PLUMBING) or (agent := position.acting()) is None:
         return await body()
     result = await _gate(agent, tool, call.function_args, body, span)
     if call.tool_context.actions.transfer_to_agent:
-        here.context = call.function_args
+        position.context = call.function_args
     return result
 
 
@@ -61,7 +68,7 @@ async def _gate(
     except ToolBlocked as error:
         return refusal(error)
     try:
-        with Here(called(call, arguments), agent, call).inside():
+        with AdkPosition(called(call, arguments), agent, call).inside():
             result = await body()
     except BaseException as error:
         call.end(error)
@@ -83,13 +90,13 @@ def schema_of_task(agent: BaseAgent) -> Callable[[], dict[str, Any] | None]:
     return lambda: _schema(_TaskAgentTool(agent))
 
 
-def gated_node(node: BaseNode, line: Line) -> BaseNode:
+def gated_node(node: BaseNode, line: AgentLine) -> BaseNode:
     """A tool that is a Workflow's node has no agent to call it, so it is a step of its own."""
     if not isinstance(node, _ToolNode):
         return node
     tool = node.tool
 
-    class Gated(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    class GatedNodeTool(wrapt.ObjectProxy):  # type: ignore[type-arg]
         async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:
             def body() -> Awaitable[Any]:
                 return tool.run_async(args=args, tool_context=tool_context)
@@ -101,4 +108,4 @@ def gated_node(node: BaseNode, line: Line) -> BaseNode:
                 step.end()
                 line.finished(step, tool_context.branch)
 
-    return node.model_copy(update={"tool": Gated(tool)})
+    return node.model_copy(update={"tool": GatedNodeTool(tool)})

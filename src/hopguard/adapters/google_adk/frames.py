@@ -1,0 +1,137 @@
+"""How a hook finds its run and agent, and how ADK's generators are kept inside them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from google.adk.agents import InvocationContext
+from google.adk.events import Event
+from google.adk.runners import Runner
+from google.genai import types
+from opentelemetry import context as otel
+from opentelemetry import trace
+
+from hopguard import Guard
+from hopguard.adapters import AgentRun, Frames, Run, ToolRun, arelay, cannot_guard, current_tools
+from hopguard.adapters.google_adk.contents import is_answer, stored_turns, text_of
+from hopguard.adapters.google_adk.lines import AgentLine
+from hopguard.adapters.google_adk.spec import ADAPTER
+
+Events = AsyncGenerator[Event, None]
+AgentBlock = Callable[[trace.Span], AbstractAsyncContextManager[None]]
+
+
+class AdkFrame(NamedTuple):
+    state: AdkRunState
+    inner: AdkPosition | None = None
+    agent_block: AgentBlock | None = None
+    """Starts and ends the agent whose span ADK opens here."""
+    sync_runner: Runner | None = None
+    """The runner whose ``run`` is on its way to ``run_async``."""
+
+    @property
+    def position(self) -> AdkPosition | None:
+        """It is ``None`` until the run has opened."""
+        return self.inner or self.state.root
+
+
+FRAMES = Frames[AdkFrame](ADAPTER)
+
+
+class AdkRunState:
+    """Made where the runner is called, and opened once ADK has stored the user's message."""
+
+    def __init__(
+        self, guard: Guard, inherited: Guard | None, message: types.Content | None, session_id: str
+    ) -> None:
+        self.guard = guard
+        self.inherited = inherited
+        """The guard of the run in which this one was called."""
+        self.streaming = False
+        self.closed = False
+        self.span: trace.Span | None = None
+        self.root: AdkPosition | None = None
+        self.seen: set[str] = set()
+        """The events that an agent has reported. They pass through its callers too."""
+        self.pause_key: tuple[str, ...] = ()
+        self._text = text_of(message)
+        self._resumes = message is None or is_answer(message)
+        self._run = Run(guard, self._text, conversation_id=session_id)
+        self._picked = any(tool.agent.run.guard is guard for tool in current_tools())
+
+    def open(self, ctx: InvocationContext) -> None:
+        session = ctx.session
+        *earlier, text = stored_turns(ctx) or [text_of(ctx.user_content)]
+        self.pause_key = (session.app_name, session.user_id, session.id, ctx.invocation_id)
+        # A plugin may have rewritten the message, say to redact it. The stored one is the request.
+        if self._resumes or text != self._text:
+            resume = self.pause_key if self._resumes else None
+            self._run = Run(self.guard, text, conversation_id=session.id, resume=resume)
+        self._run.state = self
+        self._run.open(self.span, hold=True)
+        self.root = AdkPosition(AgentLine(self._run, task=text, said=text, picked=self._picked))
+        self._run.recall(earlier)
+
+    def close(self, error: BaseException | None) -> None:
+        self.closed = True
+        self._run.close(error)
+
+    def check(self) -> None:
+        if self.root is not None:
+            self._run.check()
+
+
+@dataclass
+class AdkPosition:
+    """A place in an open run: its top, an agent, or one of an agent's tool calls."""
+
+    line: AgentLine
+    """The line of an agent that starts here."""
+    agent: AgentRun | None = None
+    tool: ToolRun | None = None
+    home: AgentLine | None = None
+    """The line that ``agent`` itself is on."""
+    context: dict[str, Any] = field(default_factory=dict)
+    """The arguments of the agent's own tool that asked for a transfer."""
+    offered: Collection[str] = ()
+    """The names of the tools in the agent's latest model request."""
+
+    def acting(self) -> AgentRun | None:
+        """Return the agent whose model or tool is called here. Only observing lets it be None."""
+        if self.agent is None:
+            cannot_guard(
+                self.line.run.guard,
+                "hopguard can't tell which agent is running. An ADK agent of your own must "
+                "override _run_async_impl, not run_async.",
+            )
+        return self.agent
+
+    @contextmanager
+    def inside(self, agent_block: AgentBlock | None = None) -> Iterator[None]:
+        """Enter the run. Outside any agent, ADK's own span stays the parent of what follows."""
+        run, theirs = self.line.run, trace.get_current_span()
+        span = theirs if self.agent is None and theirs.is_recording() else None
+        frame = AdkFrame(run.state, self, agent_block)
+        with FRAMES.at(frame), run.inside(self.agent, self.tool, span):
+            yield
+
+
+def within(enter: Callable[[], AbstractContextManager[Any]], events: Events) -> Events:
+    """Relay ``events``, and keep current any span that they hold open across their yields."""
+    left: otel.Context | None = None
+
+    @contextmanager
+    def step() -> Iterator[None]:
+        nonlocal left
+        with enter():
+            token = otel.attach(otel.get_current() if left is None else left)
+            try:
+                yield
+            finally:
+                left = otel.get_current()
+                otel.detach(token)
+
+    return arelay(events, step=step)

@@ -1,0 +1,148 @@
+"""Marks a runner or an app, and makes one request of each call of a runner."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from google.adk.apps import App
+from google.adk.events import Event
+from google.adk.plugins import BasePlugin
+from google.adk.runners import Runner
+from opentelemetry import trace
+
+from hopguard import ConfigurationError, Guard, Violation
+from hopguard.adapters import PatchedCall, cannot_guard, mark, relay
+from hopguard.adapters.google_adk.frames import FRAMES, AdkFrame, AdkRunState, Events, within
+from hopguard.adapters.google_adk.spec import ADAPTER
+
+
+class MarkPlugin(BasePlugin):
+    """Carries the mark, so that a runner that is built from another's plugins is guarded too."""
+
+    def __init__(self) -> None:
+        super().__init__("hopguard")
+
+
+def attach(app: Any, guard: Guard) -> Any:
+    """Guard a runner in place, or every runner of an app."""
+    if not isinstance(app, (Runner, App)):
+        raise ConfigurationError(
+            "For Google ADK, instrument the Runner or the App that runs your agents: "
+            "runner = hopguard.instrument(Runner(...), guard)"
+        )
+    if (plugin := _plugin_of(app)) is None:
+        plugin = MarkPlugin()
+        if isinstance(app, Runner):
+            app.plugin_manager.register_plugin(plugin)
+        else:
+            app.plugins = [*app.plugins, plugin]
+    mark(plugin, guard, what=f"This {type(app).__name__}")
+    return app
+
+
+def _plugin_of(app: Runner | App) -> MarkPlugin | None:
+    plugins = app.plugins if isinstance(app, App) else app.plugin_manager.plugins + app.app.plugins
+    return next((plugin for plugin in plugins if isinstance(plugin, MarkPlugin)), None)
+
+
+def _inherited_guard() -> Guard | None:
+    """A runner that is called inside a guarded run, as AgentTool's is, comes under its guard."""
+    if (frame := FRAMES.get()) is None:
+        return None
+    if frame.sync_runner is not None:
+        return frame.state.inherited
+    # Not `Run.is_current`, which is false in a plugin's callback and under a tool's own request.
+    return None if frame.state.closed else frame.state.guard
+
+
+def _new_state(call: PatchedCall) -> AdkRunState | None:
+    inherited = _inherited_guard()
+    if (guard := ADAPTER.guard_for(_plugin_of(call.instance), inherited)) is None:
+        return None
+    return AdkRunState(guard, inherited, call["new_message"], call["session_id"])
+
+
+def run(call: PatchedCall) -> Any:
+    """``Runner.run`` calls ``run_async`` on a thread of its own, but belongs to this one."""
+    events = call.proceed()
+    if (state := _new_state(call)) is None:
+        return events
+    frame = AdkFrame(state, sync_runner=call.instance)
+    return relay(events, step=lambda: FRAMES.at(frame))
+
+
+def run_async(call: PatchedCall) -> Any:
+    events, outer = call.proceed(), FRAMES.get()
+    if outer and outer.sync_runner is call.instance and not outer.state.streaming:
+        return AdkStream(outer.state, events)
+    state = _new_state(call)
+    return _apart(events) if state is None else AdkStream(state, events)
+
+
+def run_live(call: PatchedCall) -> Any:
+    if (guard := ADAPTER.guard_for(_plugin_of(call.instance), _inherited_guard())) is not None:
+        cannot_guard(
+            guard,
+            "hopguard can't guard Runner.run_live: a live connection has no one request to count "
+            "hops for. Give it a Runner that is not instrumented.",
+        )
+    return _apart(call.proceed())
+
+
+class AdkStream(AsyncGenerator[Event, None]):
+    """A run's events.
+
+    Callers often drop the stream at the final response. Unlike `arelay`, this is no generator, so
+    the event loop then finalises ADK's own generators just as it does without a guard.
+    """
+
+    def __init__(self, state: AdkRunState, events: Events) -> None:
+        state.streaming = True
+        self._frame = AdkFrame(state)
+        self._events = events
+
+    async def asend(self, value: None) -> Event:
+        with FRAMES.at(self._frame):
+            event = await self._events.asend(value)
+        try:
+            # ADK first reports an exception as a final response, where a caller may stop reading.
+            self._frame.state.check()
+        except Violation:
+            await self.aclose()
+            raise
+        return event
+
+    async def athrow(self, *error: Any) -> Event:
+        with FRAMES.at(self._frame):
+            return await self._events.athrow(*error)
+
+    async def aclose(self) -> None:
+        with FRAMES.at(self._frame):
+            await self._events.aclose()
+
+
+def _apart(events: Events) -> Events:
+    """Keep an unguarded run out of a finished one, whose context its task may have inherited."""
+    return events if FRAMES.get() is None else within(lambda: FRAMES.at(None), events)
+
+
+async def before_run(call: PatchedCall, frame: AdkFrame) -> Any:
+    frame.state.open(call["invocation_context"])
+    return await call.proceed()
+
+
+@contextmanager
+def workflow_span(call: PatchedCall, frame: AdkFrame) -> Iterator[Any]:
+    state, callers = frame.state, trace.get_current_span()
+    with call.proceed() as scope:
+        # ADK gives the span's context, alone or in a tuple. Before 2.12 the span is current.
+        span = trace.get_current_span(scope[0] if isinstance(scope, tuple) else scope)
+        state.span = None if span is callers else span  # older releases open none for a Workflow
+        try:
+            yield scope
+        except BaseException as error:
+            state.close(error)
+            raise
+        state.close(None)
