@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hopguard._runtime.callbacks import watch
-from hopguard._runtime.pauses import Pause, Recent, new_store
+from hopguard._runtime.pauses import PauseStore
 from hopguard.core.errors import Violation
 from hopguard.core.policy import Policy
 from hopguard.core.records import ApprovalRequest, HandoffPackage
@@ -28,7 +28,7 @@ class GuardConfig:
     router: Callable[[HandoffPackage], str | None] | None
     fallback: str | None
 
-    pauses: Recent[Pause] = field(default_factory=new_store)
+    pauses: PauseStore = field(default_factory=PauseStore)
 
     def consult(self, what: str, function: Callable[[Any], Any], argument: Any) -> Any:
         """Call the user's function. In observe mode its failure must not reach the app."""

@@ -66,20 +66,25 @@ class Pause(NamedTuple):
     constraints: ConstraintSet
 
 
-def keep(
-    pauses: Recent[Pause], ledger: Ledger, key: Hashable, text: str, agents: list[PausedAgent]
-) -> None:
-    # With the text in the key, two users whose keys collide still share nothing.
-    # A run that joined a request may be resumed with its own words, or with the request's.
-    for words in {text, ledger.text}:
-        pauses.put((key, fingerprint(words)), Pause(agents, ledger.total, ledger.constraints))
+class PauseStore:
+    """With the text in each key, two users whose keys collide still share nothing."""
 
+    def __init__(self) -> None:
+        # A run that joined a request may be resumed with its own words, or with the request's.
+        self._by_run: Recent[Pause] = new_store()
+        self._by_request: Recent[Pause] = new_store()
 
-def take(pauses: Recent[Pause], ledger: Ledger, key: Hashable, text: str) -> list[PausedAgent]:
-    """The pause is left in place: a resume that fails may be tried again."""
-    pause = pauses.get((key, fingerprint(text)))
-    if pause is None:
-        return []
-    ledger.tighten(pause.constraints.rules)
-    ledger.catch_up(total=pause.total)
-    return list(pause.agents)
+    def keep(self, ledger: Ledger, key: Hashable, text: str, agents: list[PausedAgent]) -> None:
+        pause = Pause(agents, ledger.total, ledger.constraints)
+        self._by_run.put((key, fingerprint(text)), pause)
+        self._by_request.put((key, fingerprint(ledger.text)), pause)
+
+    def take(self, ledger: Ledger, key: Hashable, text: str) -> list[PausedAgent]:
+        """The pause is left in place: a resume that fails may be tried again."""
+        wanted = key, fingerprint(text)
+        pause = self._by_run.get(wanted) or self._by_request.get(wanted)
+        if pause is None:
+            return []
+        ledger.tighten(pause.constraints.rules)
+        ledger.catch_up(total=pause.total)
+        return list(pause.agents)

@@ -65,6 +65,14 @@ class Run:
         """
         return RUNNERS[kind_of(fn)](_RunCall(self, args, kwargs), fn)
 
+    def stream(self, make: Callable[[], Any]) -> Any:
+        """Like `call`, where ``make`` returns a generator. The run opens at the first read."""
+        return RUNNERS["generator"](_RunCall(self, (), {}), make)
+
+    def astream(self, make: Callable[[], Any]) -> Any:
+        """Like `stream`, for an async generator."""
+        return RUNNERS["async_generator"](_RunCall(self, (), {}), make)
+
     def open(self, span: Span | None = None, *, hold: bool = False) -> None:
         """Open by hand, where `call` doesn't fit. ``span`` is the framework's own, to write on.
 
@@ -78,8 +86,8 @@ class Run:
         if self._request.recorder.tracer is not None:
             entry.trace_context = otel.set_value(AGENT_KEY, self._name, entry.trace_context)
         if self._resume is not None:
-            self._paused = pauses.take(
-                self._request.config.pauses, self._request.ledger, self._resume, entry.text
+            self._paused = self._request.config.pauses.take(
+                self._request.ledger, self._resume, entry.text
             )
 
     def close(self, error: BaseException | None = None) -> None:
@@ -180,8 +188,8 @@ class Run:
     def pause(self, key: Hashable) -> None:
         """Remember where the running agents stand, for the run that is given ``resume=key``."""
         agents = [pauses.PausedAgent.of(agent._turn, agent._received) for agent in self.agents]
-        pauses.keep(
-            self._request.config.pauses, self._request.ledger, key, self._entry.text, agents
+        self._request.config.pauses.keep(
+            self._request.ledger, key, self._entry.text, agents or self._paused
         )
 
     def _start(
@@ -307,11 +315,15 @@ class AgentRun:
         ``tools`` are those offered: definitions in a provider's format, and a `HostedTool` for each
         object that you don't know to be local. A rule on a hosted one is a ``ConfigurationError``.
         """
+        self.check_tools(tools)
+        return self.read(messages, instructions=instructions, as_chat=as_chat, from_chat=from_chat)
+
+    def check_tools(self, tools: Iterable[HostedTool | Mapping[str, Any]]) -> None:
+        """Report only the ``tools`` of `before_model`, for a call whose messages aren't yours."""
         self.run.check()
         for tool in hosted_tools(tools):
             ledger = self._active.request.ledger
             check_ungated(ledger, self._turn, tool.name, tool.aliases, acts=tool.acts)
-        return self.read(messages, instructions=instructions, as_chat=as_chat, from_chat=from_chat)
 
     def after_model(
         self,

@@ -82,7 +82,9 @@ def transfers_to_nobody(
     """
     known = set(map(_as_in_a_tool_name, receivers))
     for call in calls:
-        for prefix in prefixes if known and call not in offered else ():
+        for prefix in () if call in offered else prefixes:
+            if not known and "transfer" in prefix:
+                continue
             name = call.removeprefix(prefix)
             if name != call and name and _as_in_a_tool_name(name) not in known:
                 yield name

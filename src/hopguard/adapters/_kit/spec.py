@@ -170,15 +170,17 @@ class Adapter:
         try:
             function: Callable[..., Any] = getattr(import_module(module, self.home), name)
         except ImportError as error:
-            raise self._unsupported(error.name or "", f"a name ({error})") from error
+            raise self._unsupported(
+                error.name or "", f"name that hopguard imports ({error})"
+            ) from error
         return function
 
     def _unsupported(self, module: str, missing: str) -> ConfigurationError:
         """Blame the companion that ``module`` belongs to, if there is one."""
         package = module.replace(":", ".").partition(".")[0].replace("_", "-")
         if package in self.companions:
-            return unsupported(package, self.companions[package], f"lacks {missing}")
-        return unsupported(self.distribution, self.tested, f"lacks {missing}")
+            return unsupported(package, self.companions[package], f"has no {missing}")
+        return unsupported(self.distribution, self.tested, f"has no {missing}")
 
 
 def made_by(*packages: str) -> Callable[[Any], bool]:

@@ -100,7 +100,7 @@ class PatchCases(Cases):
         app, before = self.driver.team(handoff()), _attributes(adapter)
         gone = Patch("hopguard:Guard.gone", print, why="It stands for a function that was renamed.")
         monkeypatch.setattr(adapter, "patches", [*adapter.patches, gone])
-        with pytest.raises(ConfigurationError, match=r"lacks Guard\.gone") as caught:
+        with pytest.raises(ConfigurationError, match=r"has no Guard\.gone") as caught:
             self.driver.instrument(app, make_guard(mode="observe"))
         assert f"{adapter.distribution}{adapter.tested}" in str(caught.value)
         assert all(map(operator.is_, before, _attributes(adapter)))
