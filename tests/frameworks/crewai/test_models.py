@@ -109,7 +109,16 @@ def test_a_model_may_give_its_first_parameter_any_name():
     assert world.seen_by("billing")[0].text.count(REQUEST) == 1
 
 
-def test_a_crew_restored_by_kickoff_is_guarded(served, tmp_path):
+def test_a_crew_restored_by_kickoff_is_guarded(served, tmp_path, monkeypatch):
+    execute = crewai.Task.execute_sync
+
+    def execute_and_save(*args, **kwargs):
+        """Older versions lose a checkpoint if the next task starts while it is being written."""
+        output = execute(*args, **kwargs)
+        crewai.events.crewai_event_bus.flush()
+        return output
+
+    monkeypatch.setattr(crewai.Task, "execute_sync", execute_and_save)
     world, client = served
     world.entry.script = [Say("done"), Say("done"), Pass("shipping")]
     agents = [

@@ -44,7 +44,7 @@ def _reading(patched: PatchedCall) -> Iterator[Callable[[], Any]]:
         return
     # Read by position: an app's own model class may give its first parameter any name.
     (llm, *args), kwargs = patched.args, patched.kwargs
-    messages = args[0] if args else kwargs.get("messages")
+    messages: Any = args[0] if args else kwargs.get("messages")
     with here.state.aborting():
         if here.tool is None and _is_its_turn(seat, messages, kwargs.get("from_agent")):
             seat.said.clear()
