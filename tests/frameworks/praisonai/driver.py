@@ -24,7 +24,9 @@ from praisonaiagents import Agent, AgentFlow, handoff  # noqa: E402
 from praisonaiagents.agent.handoff import HandoffConfig, HandoffToolPolicy  # noqa: E402
 from praisonaiagents.approval import ApprovalDecision  # noqa: E402
 from praisonaiagents.hooks import wrap_model_call, wrap_tool_call  # noqa: E402
+from praisonaiagents.tools.hosted import WebSearchTool  # noqa: E402
 
+from hopguard.adapters.praisonai import ADAPTER  # noqa: E402
 from hopguard.testing.conformance import Driver  # noqa: E402
 from hopguard.testing.conformance.world import Call, Delegate, Pass, Say  # noqa: E402
 
@@ -34,6 +36,13 @@ SHARED_HISTORY = {
         "user's text to the next. Each user needs agents of their own."
     )
 }
+NO_PAUSES = dict.fromkeys(
+    (
+        "test_an_app_that_is_rebuilt_during_a_pause_keeps_the_requests_constraints",
+        "test_a_pause_that_was_renewed_outlasts_an_older_one",
+    ),
+    "PraisonAI waits for an approval inside the run, so it returns no pause to resume.",
+)
 ONE_ROUND = "PraisonAI gives a streaming entry agent one round of tool calls."
 LOST_ROUND = "PraisonAI drops the tool calls in every second answer of an async entry agent."
 SENT_TWICE = "PraisonAI itself sends each prompt twice on this path."
@@ -99,10 +108,13 @@ def connect(sender, *handoffs):
 class PraisonAIDriver(Driver):
     """Through the OpenAI client, which PraisonAI uses for a bare model name."""
 
+    adapter = ADAPTER
+    hosted_tool = "web_search"  # which the model is offered as "web_search_preview"
     styles = ("sync", "async", "stream")
     passes_by = "delegation"
     gaps = {  # noqa: RUF012
         **SHARED_HISTORY,
+        **NO_PAUSES,
         "test_the_gate_holds_in_the_entry_agent[stream]": ONE_ROUND,
         "test_a_supervisor_of_four_is_untouched[stream]": ONE_ROUND,
         "test_a_loop_of_delegations_stops[stream]": ONE_ROUND,
@@ -124,6 +136,8 @@ class PraisonAIDriver(Driver):
         }
         for name, spec in world.agents.items():
             built[name].tools += [built[worker].as_tool() for worker in spec.delegates_to]
+            if spec.hosted:
+                built[name].tools.append(WebSearchTool())
             transfers = [
                 handoff(
                     built[receiver],
@@ -171,6 +185,7 @@ class LiteLLMDriver(PraisonAIDriver):
 
     gaps = {  # noqa: RUF012
         **SHARED_HISTORY,
+        **NO_PAUSES,
         "test_the_gate_holds_in_the_entry_agent[async]": LOST_ROUND,
         "test_a_supervisor_of_four_is_untouched[async]": LOST_ROUND,
         "test_a_loop_of_delegations_stops[async]": LOST_ROUND,

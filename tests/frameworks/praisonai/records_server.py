@@ -1,7 +1,12 @@
-"""An MCP server that notes each call in the file that it is given."""
+"""An MCP server that notes each call in the file that it is given.
 
+With "mcp" or "sse" after that, it serves HTTP on loopback and prints its address.
+"""
+
+import socket
 import sys
 
+import uvicorn
 from mcp.server.fastmcp import FastMCP
 
 server = FastMCP("records")
@@ -25,4 +30,10 @@ def refund(amount: float, force: bool = False) -> str:
     return note(f"refund {amount} {force}")
 
 
-server.run()
+if path := "".join(sys.argv[2:]):
+    listener = socket.create_server(("127.0.0.1", 0))
+    print(f"http://127.0.0.1:{listener.getsockname()[1]}/{path}", flush=True)
+    app = server.sse_app() if path == "sse" else server.streamable_http_app()
+    uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
+else:
+    server.run()

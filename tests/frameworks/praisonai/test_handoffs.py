@@ -138,3 +138,15 @@ def test_a_typed_handoff_is_a_delegation():
         assert TypedHandoff(billing, Order).execute_programmatic(triage, Order(number=7)).success
     assert (request.path, world.ran) == (("triage", "billing"), [])
     assert REQUEST in world.seen[0].text
+
+
+@both
+def test_an_agent_with_no_receivers_may_guess_a_tool_that_sounds_like_a_transfer(style):
+    def outcome(tool):
+        world = World(Agent("triage", [Call(tool)], tools=("read_records",)))
+        try:
+            return serve(driver, world, make_guard(), style)
+        except Exception as error:
+            return type(error)
+
+    assert outcome("transfer_to_savings") == outcome("move_to_savings")

@@ -93,6 +93,7 @@ def test_what_another_agent_left_in_a_history_is_not_the_users_words():
     assert (handed[-1].request, handed[-1].earlier) == ("And now?", ())
 
 
+@pytest.mark.newest(reason="On 1.7.12 the receiver's model is called only once, with no guard.")
 def test_the_framework_itself_shows_a_shared_receiver_one_users_words_with_anothers():
     world = handoff()
     world.entry.script = passes_once("billing")

@@ -144,6 +144,7 @@ def test_fifty_users_with_agents_of_their_own_share_a_guard_and_nothing_else(sty
         assert text in seen.text and seen.text.count("user-") == 1
 
 
+@pytest.mark.newest(reason="Before 1.7.17 the loop ends early in spite of `completion_promise`.")
 def test_an_autonomous_run_is_one_request(spans):
     boss = Agent("boss", [Delegate("w1"), Say("Half way."), Delegate("w1", "More.")])
     boss.delegates_to = ("w1",)

@@ -78,3 +78,15 @@ def test_the_apps_own_loop_over_agents_makes_transfers():
         for agent in (a, b, a, b):
             agent.chat("Your turn.")
     assert caught.value.path == ("a", "b", "a", "b")
+
+
+def test_a_request_that_a_flows_step_opens_has_its_own_constraints():
+    world, guard = World(Agent("a", [Call("read_records")], tools=("read_records",))), make_guard()
+    (agent,) = driver.build(world)
+
+    def step(context):
+        with guard.request("Only look.", constraints=[{"id": "R", "forbids": "read_*"}]):
+            return agent.chat("Only look.")
+
+    hopguard.instrument(AgentFlow(steps=[step]), guard).run(REQUEST)
+    assert world.ran == [] and "did not run" in world.seen[-1].said_by("tool")

@@ -1,9 +1,12 @@
 """The gate judges what really runs, whatever PraisonAI does to a call on its way there."""
 
 import asyncio
+import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
+from typing import get_type_hints
 
 import pytest
 from opentelemetry.trace import StatusCode
@@ -39,6 +42,8 @@ def test_a_name_that_the_framework_repairs_is_judged_as_repaired(style):
 
 def test_an_argument_that_the_framework_repairs_is_judged_as_repaired():
     world = alone(Call("refund", {"amount": 5, "FORCE=": "yes"}), Call("refund", {"Amount": "5"}))
+    refund = world.tools["refund"]
+    refund.__annotations__ = get_type_hints(refund)  # PraisonAI casts nothing for a string
     serve(driver, world, make_guard(constraints=[FORCED]), "sync")
     assert world.ran == [("refund", {"amount": 5, "force": False})]
 
@@ -131,6 +136,27 @@ def test_mcp_tools_are_gated_under_the_name_that_the_model_is_given(style, prefi
     finally:
         server.shutdown()
     assert log.read_text().splitlines() == ["refund 5.0 False"]
+
+
+@pytest.mark.parametrize("transport", ["stdio", "mcp", "sse"])
+def test_a_condition_sees_an_mcp_servers_default(transport, tmp_path):
+    log = tmp_path / "calls"
+    arguments = [str(Path(__file__).with_name("records_server.py")), str(log)]
+    rule = Constraint("C1", "delete_records", when='args.table == "orders"')
+    calls = [Call("delete_records"), Call("delete_records", {"table": "drafts"})]
+    with ExitStack() as stack:
+        if transport == "stdio":
+            server = MCP(command=sys.executable, args=arguments)
+        else:
+            command = [sys.executable, *arguments, transport]
+            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            stack.callback(process.kill)
+            server = MCP(process.stdout.readline().decode().strip())
+        stack.callback(server.shutdown)
+        app = driver.team(World(Agent("triage", calls)))
+        app.tools = [server]
+        run(app, make_guard(constraints=[rule]))
+    assert log.read_text().splitlines() == ["delete"]
 
 
 @pytest.mark.parametrize("mode", ["unsafe", "isolated"])
@@ -244,3 +270,14 @@ def test_the_gate_holds_in_an_entry_agent_that_gets_one_round_of_calls(using, st
     assert serve(using, world, make_guard(), style) == "triage is done"
     assert world.ran_names == ["read_records"]
     assert "C1" in world.seen[-1].said_by("tool")
+
+
+def test_an_async_call_is_judged_once_when_another_library_wraps_the_guardrails(monkeypatch):
+    world, asked = alone(Call("refund", {"amount": 5})), []
+    rule = Constraint("C2", "refund", unless_approved=True)
+    guard = make_guard(constraints=[rule], approver=lambda call: not asked.append(call.tool))
+    app = hopguard.instrument(driver.team(world), guard)
+    check = type(app)._check_tool_policy_and_guardrails
+    monkeypatch.setattr(type(app), check.__name__, lambda *args, **kwargs: check(*args, **kwargs))
+    driver.run(app, REQUEST, "async")
+    assert (asked, world.ran_names) == (["refund"], ["refund"])

@@ -1,10 +1,147 @@
 """What the adapter accepts, and where it attaches. This module doesn't import the framework."""
 
-from hopguard.adapters import Adapter, made_by
+from hopguard.adapters import Adapter, Patch, made_by
+
+_AGENT = "praisonaiagents.agent.agent:Agent"
+_HANDOFFS = "praisonaiagents.agent.handoff"
+_TEAM = "praisonaiagents.agents.agents:AgentTeam"
+_FLOW = "praisonaiagents.workflows.workflows:AgentFlow"
+
+
+def _entries(owner: str, *names: str, to: str, reads: tuple[str, ...], why: str) -> list[Patch]:
+    return [Patch(f"{owner}.{name}", to, reads=reads, entry=True, why=why) for name in names]
+
+
+_RUNS = [
+    *_entries(
+        _AGENT,
+        *("chat", "achat", "_start_stream"),
+        to=".runs:agent_method",
+        reads=("prompt",),
+        why="Every turn passes one of these. A public hook belongs to one agent and not to those "
+        "that it reaches, and none fires for a stream.",
+    ),
+    *_entries(
+        _AGENT,
+        *("iter_stream", "run", "astart"),
+        *("run_autonomous", "run_autonomous_async", "run_until", "run_until_async"),
+        to=".runs:agent_method",
+        reads=("prompt",),
+        why="It may call the agent several times with prompts of its own, which are no requests.",
+    ),
+    Patch(
+        f"{_AGENT}.start",
+        ".runs:agent_start",
+        reads=("prompt",),
+        entry=True,
+        why="It may call the agent several times, and on a terminal it does so in a bare thread.",
+    ),
+    *_entries(
+        f"{_HANDOFFS}:Handoff",
+        *("execute_programmatic", "execute_async"),
+        to=".runs:handoff_in_code",
+        reads=("source_agent", "prompt"),
+        why="`handoff_to` passes no hook of the sender's.",
+    ),
+    *_entries(
+        f"{_HANDOFFS}:TypedHandoff",
+        *("execute_programmatic", "execute_async"),
+        to=".runs:typed_handoff_in_code",
+        reads=("source_agent", "payload"),
+        why="It overrides the method of `Handoff`, and passes no hook either.",
+    ),
+    *_entries(
+        _TEAM,
+        *("start", "astart"),
+        to=".runs:team_method",
+        reads=("content",),
+        why="No hook wraps a team's whole run.",
+    ),
+    *_entries(
+        _FLOW,
+        *("run", "astart"),
+        to=".runs:flow_method",
+        reads=("input",),
+        why="No hook wraps a flow's whole run.",
+    ),
+    Patch(
+        f"{_AGENT}.clone_for_channel",
+        ".apps:clone",
+        entry=True,
+        why="It builds a new agent field by field, which would leave the mark behind.",
+    ),
+]
+
+_TOOLS = [
+    Patch(
+        f"{_AGENT}._execute_tool_impl",
+        ".tools:execute",
+        entry=True,
+        why="The public tool hooks belong to one agent, and wrap all the retries of a call as one.",
+    ),
+    Patch(
+        f"{_AGENT}._execute_tool_async_impl",
+        ".tools:execute_async",
+        reads=("tools_override",),
+        entry=True,
+        why="The public tool hooks belong to one agent, and wrap all the retries of a call as one.",
+    ),
+    Patch(
+        f"{_AGENT}._check_tool_policy_and_guardrails",
+        ".tools:guardrails",
+        reads=("function_name", "arguments", "tools"),
+        entry=True,
+        why="Approvals and guardrails can rewrite a call's arguments after every public hook.",
+    ),
+    Patch(
+        f"{_AGENT}._check_tool_approval_async",
+        ".tools:approval_async",
+        reads=("function_name",),
+        why="It is the last check of an async call that runs in the tool's own context.",
+    ),
+    Patch(
+        "praisonaiagents.tools.tool_proxy:LocalProcessBridge.run_code",
+        ".tools:bridge",
+        reads=("policy_hook",),
+        why="It serves the calls from the model's code in a bare thread, which has no request.",
+    ),
+]
+
+_MODELS = [
+    *(
+        Patch(
+            f"praisonaiagents.llm.llm:LLM.{name}",
+            ".models:built_params",
+            why="The model hook doesn't fire on the LiteLLM path.",
+        )
+        for name in ("_build_completion_params", "_build_responses_params")
+    ),
+    *(
+        Patch(
+            f"praisonaiagents.llm.openai_client:OpenAIClient.{name}",
+            ".models:client_property",
+            raw=True,
+            why="The model hook fires once for a whole tool loop, and not for a stream.",
+        )
+        for name in ("sync_client", "async_client")
+    ),
+]
 
 ADAPTER = Adapter(
     distribution="praisonaiagents",
+    # Older versions have every name below, but hide an MCP server's defaults from a condition.
+    tested=">=1.7.12,<1.8",
     home=__package__,
     accepts=made_by("praisonaiagents"),
-    attach="._attach:instrument",
+    attach=".apps:attach",
+    patches=[*_RUNS, *_TOOLS, *_MODELS],
+    needs=[
+        f"{_AGENT}._cast_arguments",
+        f"{_AGENT}._get_tool_display_name",
+        f"{_AGENT}._iter_active_named_tools",
+        f"{_AGENT}._resolve_callable_signature_target",
+        f"{_AGENT}._self_repair_tool_name",
+        f"{_FLOW}._collect_agents",
+        f"{_HANDOFFS}:Handoff.to_tool_function",
+    ],
 )

@@ -9,44 +9,47 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from praisonaiagents.agent.agent import Agent
-from praisonaiagents.tools import tool_proxy
-
 from hopguard import ToolBlocked
-from hopguard.adapters import AgentRun, ToolRun
-from hopguard.adapters.praisonai import _marks
-from hopguard.adapters.praisonai._entries import Kwargs, Method, as_turn, guard_for
-from hopguard.adapters.praisonai._lookup import TRANSFER, Target
-from hopguard.adapters.praisonai._turns import HERE, Frame, Halt, Turn, turn_of
+from hopguard.adapters import AgentRun, PatchedCall, ToolRun
+from hopguard.adapters.praisonai.agents import (
+    FRAMES,
+    PraisonFrame,
+    PraisonHalt,
+    PraisonTurn,
+    turn_of,
+)
+from hopguard.adapters.praisonai.apps import guard_here, require_guardable
+from hopguard.adapters.praisonai.lookup import ResolvedTool
+from hopguard.adapters.praisonai.runs import Kwargs, as_turn
 
 
 class ToolFailed(Exception):
     """For the span of a call whose exception PraisonAI has turned into a result."""
 
 
-class _Checked(dict[str, Any]):
+class _GatedArguments(dict[str, Any]):
     """Arguments that have already been past the guardrails and the gate."""
 
 
-class _Call(Frame):
+class _ToolAttempt(PraisonFrame):
     """One attempt to run a tool. ``result`` is what the framework gets back."""
 
-    def __init__(self, turn: Turn, tools: Any = None) -> None:
+    def __init__(self, turn: PraisonTurn, tools: Any = None) -> None:
         super().__init__(turn.run)
         self.turn = turn
         self.tools = tools
         self.judged = False
+        self.checking_early = False  # `approval_async` is running the guardrails
         self.result: Any = None
         self._blocks = ExitStack()
         self._tool: ToolRun | None = None
-        self._receiver: Turn | None = None
+        self._receiver: PraisonTurn | None = None
 
-    def turn_of(self, agent: Any) -> Turn | None:
+    def turn_of(self, agent: Any) -> PraisonTurn | None:
         return self.turn.turn_of(agent)
 
     @contextmanager
@@ -56,7 +59,7 @@ class _Call(Frame):
         try:
             with self.here(), self._blocks:
                 yield
-        except Halt as halt:
+        except PraisonHalt as halt:
             self.turn.failure = halt.error
         except BaseException as raised:
             error = raised
@@ -95,16 +98,16 @@ class _Call(Frame):
             return self._refuse(error)
         return None
 
-    def _find(self, name: str) -> Target:
+    def _find(self, name: str) -> ResolvedTool:
         self.turn.check()
-        target = Target(self.turn.agent, name, self.tools)
+        target = ResolvedTool(self.turn.agent, name, self.tools)
         if target.handoff:
-            _marks.check(target.handoff.agent, self.run.guard)
-        elif not target.is_tool:
-            self.turn.running.hand_off(name.removeprefix(TRANSFER), reachable=target.receivers())
+            require_guardable(target.handoff.agent, self.run.guard)
+        elif target.tool is None:
+            self.turn.running.after_model([name], offered=(), receivers=target.receivers())
         return target
 
-    def _how(self, target: Target, arguments: Any) -> Kwargs:
+    def _how(self, target: ResolvedTool, arguments: Any) -> Kwargs:
         """The receiver starts now, so that an attempt that the framework refuses counts too."""
         return {
             "name": target.handoff.agent.name,
@@ -117,8 +120,8 @@ class _Call(Frame):
         self._tool = tool
         self._blocks.enter_context(tool.inside())
 
-    def _receive(self, target: Target, running: AgentRun) -> None:
-        self._receiver = Turn(target.handoff.agent, running, entry=False)
+    def _receive(self, target: ResolvedTool, running: AgentRun) -> None:
+        self._receiver = PraisonTurn(target.handoff.agent, running, entry=False)
         self._blocks.enter_context(self._receiver.inside())
 
     def _refuse(self, error: Exception) -> dict[str, Any]:
@@ -139,101 +142,90 @@ def _refusal(error: Exception) -> dict[str, Any]:
     return {"error": str(error), "permission_denied": True}
 
 
-def _unjudged(agent: Any) -> _Call | None:
-    here = HERE.get()
-    if not isinstance(here, _Call) or here.judged or here.turn.agent is not agent:
+def _unjudged(agent: Any) -> _ToolAttempt | None:
+    here = FRAMES.get()
+    if not isinstance(here, _ToolAttempt) or here.judged or here.turn.agent is not agent:
         return None
     return here
 
 
-def _execute(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _attempt(agent, functools.partial(method, agent, *args, **kwargs))
+def execute(call: PatchedCall) -> Any:
+    return _attempt(call.instance, call.proceed)
 
 
 def _attempt(agent: Any, body: Callable[[], Any]) -> Any:
-    if guard_for(agent) is None:
+    if guard_here(agent) is None:
         return body()
     if (turn := turn_of(agent)) is None:  # the app itself called `execute_tool`
         return as_turn(agent, "", _attempt, lambda: _attempt(agent, body))
-    call = _Call(turn)
-    with call.running():
-        call.result = body()
-    return call.result
+    attempt = _ToolAttempt(turn)
+    with attempt.running():
+        attempt.result = body()
+    return attempt.result
 
 
-async def _execute_async(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if guard_for(agent) is None:
-        return await method(agent, *args, **kwargs)
+async def execute_async(call: PatchedCall) -> Any:
+    agent = call.instance
+    if guard_here(agent) is None:
+        return await call.proceed()
     if (turn := turn_of(agent)) is None:
-        again = functools.partial(_execute_async, method, agent, *args, **kwargs)
-        return await as_turn(agent, "", method, again)
-    call = _Call(turn, args[3] if len(args) > 3 else kwargs.get("tools_override"))
-    with call.running():
-        call.result = await method(agent, *args, **kwargs)
-    return call.result
+        return await as_turn(agent, "", execute_async, lambda: execute_async(call))
+    attempt = _ToolAttempt(turn, call["tools_override"])
+    with attempt.running():
+        attempt.result = await call.proceed()
+    return attempt.result
 
 
-def _guardrails(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
+def guardrails(call: PatchedCall) -> Any:
     """The last check before a tool runs. It returns a refusal, or ``(None, arguments)``."""
-    check = functools.partial(method, agent, *args, **kwargs)
-    if guard_for(agent) is None:
-        return check()
-    name, arguments = args[:2]
-    if isinstance(arguments, _Checked):
+    agent, here = call.instance, FRAMES.get()
+    if guard_here(agent) is None:
+        return call.proceed()
+    if isinstance(here, _ToolAttempt) and here.checking_early:
+        here.checking_early = False
+        return call.proceed()
+    if isinstance(arguments := call["arguments"], _GatedArguments):
         return None, dict(arguments)
     if _unjudged(agent) is not None:
-        return _judge(agent, name, check, runs_here=True)
+        return _judge(agent, call, runs_here=True)
     # Code that the model wrote asks, and then calls the tool by itself. In a clone it asks the
     # agent that was cloned.
-    caller = here.turn.agent if isinstance(here := HERE.get(), _Call) else agent
-    return _attempt(caller, lambda: _judge(caller, name, check, runs_here=False))
+    caller = here.turn.agent if isinstance(here, _ToolAttempt) else agent
+    return _attempt(caller, lambda: _judge(caller, call, runs_here=False))
 
 
-def _judge(agent: Any, name: str, check: Callable[[], Any], *, runs_here: bool) -> Any:
-    call = _unjudged(agent)
-    assert call is not None
-    call.judged = True
-    verdict = check()
+def _judge(agent: Any, check: PatchedCall, *, runs_here: bool) -> Any:
+    attempt = _unjudged(agent)
+    assert attempt is not None
+    attempt.judged = True
+    verdict = check.proceed()
     if isinstance(verdict, dict):
         return verdict
-    return call.admit(name, verdict[1], runs_here=runs_here) or verdict
+    return attempt.admit(check["function_name"], verdict[1], runs_here=runs_here) or verdict
 
 
-async def _approval_async(method: Method, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
+async def approval_async(call: PatchedCall, _: PraisonFrame) -> Any:
     """The async path runs the guardrails next, in a thread, whose context never reaches the tool.
 
     So they are run from here, ahead of the gate, and skipped there.
     """
-    verdict, call = await method(agent, *args, **kwargs), _unjudged(agent)
-    if call is None or isinstance(verdict, dict):
+    agent, name = call.instance, call["function_name"]
+    verdict, attempt = await call.proceed(), _unjudged(agent)
+    if attempt is None or isinstance(verdict, dict):
         return verdict
-    call.judged = True
-    check = agent._check_tool_policy_and_guardrails.__wrapped__
-    verdict = await asyncio.to_thread(check, agent, args[0], verdict[1], call.tools)
+    attempt.judged = attempt.checking_early = True
+    check = agent._check_tool_policy_and_guardrails
+    try:
+        verdict = await asyncio.to_thread(check, name, verdict[1], tools=attempt.tools)
+    finally:
+        attempt.checking_early = False
     if isinstance(verdict, dict):
         return verdict
-    return await call.admit_async(args[0], verdict[1]) or (None, _Checked(verdict[1]))
+    return await attempt.admit_async(name, verdict[1]) or (None, _GatedArguments(verdict[1]))
 
 
-def _bridge(function: Method, /, *args: Any, **kwargs: Any) -> Any:
+def bridge(call: PatchedCall, _: PraisonFrame) -> Any:
     """Calls from the model's code in a subprocess are served by a bare thread."""
-    call = inspect.signature(function).bind(*args, **kwargs)
-    if HERE.get() and (ask := call.arguments.get("policy_hook")):
-        call.arguments["policy_hook"] = functools.partial(contextvars.copy_context().run, ask)
-    return function(*call.args, **call.kwargs)
-
-
-USES: list[tuple[type, str]] = [
-    (Agent, "_cast_arguments"),
-    (Agent, "_get_tool_display_name"),
-    (Agent, "_iter_active_named_tools"),
-    (Agent, "_resolve_callable_signature_target"),
-    (Agent, "_self_repair_tool_name"),
-]
-HOOKS: list[tuple[Any, str, Method]] = [
-    (Agent, "_execute_tool_impl", _execute),
-    (Agent, "_execute_tool_async_impl", _execute_async),
-    (Agent, "_check_tool_policy_and_guardrails", _guardrails),
-    (Agent, "_check_tool_approval_async", _approval_async),
-    (tool_proxy, "_pump_bridge", _bridge),
-]
+    if (ask := call["policy_hook"]) is None:
+        return call.proceed()
+    return call.proceed(policy_hook=functools.partial(contextvars.copy_context().run, ask))

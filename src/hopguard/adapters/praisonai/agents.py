@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
 from typing import Any
 
-from hopguard.adapters import AgentRun, Run, holding
+from hopguard.adapters import AgentRun, Frames, Run
+from hopguard.adapters.praisonai.spec import ADAPTER
 
 
-class Halt(BaseException):
+class PraisonHalt(BaseException):
     """Carries an error through the framework, which would retry or swallow an ``Exception``."""
 
     def __init__(self, error: Exception) -> None:
@@ -22,50 +22,49 @@ def halting() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise Halt(error) from None
+        raise PraisonHalt(error) from None
 
 
 @contextmanager
 def unwrapping() -> Iterator[None]:
     try:
         yield
-    except Halt as halt:
+    except PraisonHalt as halt:
         error = halt.error
     else:
         return
     raise error
 
 
-class Frame:
+class PraisonFrame:
     """Something that a run's code is inside of."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
 
-    def turn_of(self, agent: Any) -> Turn | None:
+    def turn_of(self, agent: Any) -> PraisonTurn | None:
         """Return the turn that this is, or is a tool call of, if it is ``agent``'s."""
         return None
 
     def here(self) -> AbstractContextManager[None]:
-        return holding(HERE, self)
+        return FRAMES.at(self)
 
 
-HERE: ContextVar[Frame | None] = ContextVar("hopguard.praisonai", default=None)
+FRAMES = Frames[PraisonFrame](ADAPTER)
 
 
-def turn_of(agent: Any) -> Turn | None:
-    here = HERE.get()
+def turn_of(agent: Any) -> PraisonTurn | None:
+    here = FRAMES.get()
     return here.turn_of(agent) if here else None
 
 
-class Steps(Frame):
+class PraisonSteps(PraisonFrame):
     """A running team or flow."""
 
     last: AgentRun | None = None  # the step that finished last
-    ended = False
 
 
-class Turn(Frame):
+class PraisonTurn(PraisonFrame):
     """One agent's work on one prompt, however many of its own methods that goes through."""
 
     def __init__(self, agent: Any, running: AgentRun, *, entry: bool) -> None:
@@ -77,7 +76,7 @@ class Turn(Frame):
         self.has_read = False
         self.failure: Exception | None = None  # met in a tool call, where it can't be raised
 
-    def turn_of(self, agent: Any) -> Turn | None:
+    def turn_of(self, agent: Any) -> PraisonTurn | None:
         return self if agent is self.agent else None
 
     @property

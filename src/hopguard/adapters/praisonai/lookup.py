@@ -10,13 +10,12 @@ from praisonaiagents.tools.decorator import FunctionTool
 from praisonaiagents.tools.registry import get_registry
 from praisonaiagents.tools.schema import build_tool_definition
 
-from hopguard.adapters.praisonai._marks import handoff_of
+from hopguard.adapters.praisonai.apps import handoff_of
 
-TRANSFER = "transfer_to_"
 _PLAIN = (type(None), bool, int, float, str, list, dict)
 
 
-class Target:
+class ResolvedTool:
     """The tool that ``agent`` runs for the name ``asked``. ``tools`` are those of one call."""
 
     def __init__(self, agent: Any, asked: str, tools: Any = None) -> None:
@@ -39,7 +38,7 @@ class Target:
     def is_tool(self) -> bool:
         """False for a transfer, and true for ``agent.as_tool()``, which is a ``Handoff`` too."""
         if self.handoff is None:
-            return self.tool is not None or not self.name.startswith(TRANSFER)
+            return True
         alone = self.handoff.config.context_policy == ContextPolicy.NONE
         listed = self.handoff in (self._agent.handoffs or ())
         return bool(alone and self.handoff.tool_name_override and not listed)
@@ -61,6 +60,8 @@ class Target:
             return None
         if hasattr(self.tool, "get_schema") and not inspect.isclass(self.tool):
             definition: Any = self.tool.get_schema()
+        elif hasattr(self.tool, "to_openai_tool"):  # an MCP tool over HTTP, SSE or a WebSocket
+            definition = self.tool.to_openai_tool()
         else:
             definition = build_tool_definition(function)
         schema = definition["function"].get("parameters") or {}

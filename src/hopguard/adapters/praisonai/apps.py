@@ -1,0 +1,98 @@
+"""Which guard an agent, a team or a flow is under."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from praisonaiagents.agent.agent import Agent
+from praisonaiagents.agents.agents import AgentTeam
+from praisonaiagents.workflows.workflows import AgentFlow
+
+from hopguard import ConfigurationError, Guard
+from hopguard.adapters import (
+    PatchedCall,
+    cannot_guard,
+    copy_marks,
+    mark,
+    marks_of,
+    require_same_guard,
+)
+from hopguard.adapters.praisonai.agents import FRAMES
+from hopguard.adapters.praisonai.spec import ADAPTER
+
+
+def attach(obj: Any, guard: Guard) -> Any:
+    """Guard an agent, a team or a flow, or a list of them, in place."""
+    apps = list(obj) if isinstance(obj, (list, tuple)) else [obj]
+    for app in apps:
+        if not isinstance(app, (Agent, AgentTeam, AgentFlow)):
+            kind = f"the class {app.__name__}" if isinstance(app, type) else type(app).__name__
+            raise ConfigurationError(
+                "For PraisonAI, instrument an Agent, an AgentTeam or an AgentFlow, or a list of "
+                f"them, not {kind}."
+            )
+        for part in _reachable(app):
+            require_guardable(part, guard)
+    for app in apps:
+        mark(app, guard)
+    return obj
+
+
+def clone(call: PatchedCall) -> Any:
+    duplicate = call.proceed()
+    copy_marks(call.instance, duplicate)
+    return duplicate
+
+
+def guard_here(app: Any) -> Guard | None:
+    """Whatever is called inside a guarded run is guarded with it, or refused if it has another."""
+    here = FRAMES.get()
+    return here.run.guard if here else ADAPTER.guard_for(app, _marked_guard(app))
+
+
+def _marked_guard(app: Any) -> Guard | None:
+    """A team or a flow is also under the guard of any of its agents."""
+    return next((found.guard for part in (app, *_members(app)) for found in marks_of(part)), None)
+
+
+def require_guardable(app: Any, guard: Guard) -> None:
+    """Refuse what ``guard`` would only seem to guard."""
+    name = getattr(app, "name", None) or type(app).__name__
+    require_same_guard(repr(name), _marked_guard(app), guard)
+    if not isinstance(app, Agent):
+        return
+    ADAPTER.require(app, "backend", "_cli_backend", "_allow_global_tools", "_session_id")
+    if app.backend or app._cli_backend:
+        cannot_guard(
+            guard,
+            f"{name!r} runs on a managed or CLI backend, where no guard sees its model or tools.",
+        )
+
+
+def handoff_of(tool: Any) -> Any:
+    """Return the ``Handoff`` that a tool was made from, if any."""
+    # PraisonAI labels only the tools that an agent's constructor made, and a cycle needs another.
+    made = inspect.unwrap(tool) if inspect.isfunction(tool) else None
+    if inspect.isfunction(made) and made.__qualname__.startswith("Handoff.to_tool_function."):
+        return inspect.getclosurevars(made).nonlocals.get("self")
+    return getattr(tool, "_praison_handoff_source", None)
+
+
+def _reachable(app: Any) -> list[Any]:
+    """Return ``app``, its agents, and those that they can hand off to."""
+    found, waiting = {}, [app]
+    while waiting:
+        part = waiting.pop()
+        if id(part) not in found:
+            found[id(part)] = part
+            tools = getattr(part, "tools", None)
+            handoffs = map(handoff_of, tools if isinstance(tools, list) else ())
+            waiting += [*_members(part), *(handoff.agent for handoff in handoffs if handoff)]
+    return list(found.values())
+
+
+def _members(app: Any) -> list[Any]:
+    if isinstance(app, AgentFlow):
+        return list(app._collect_agents())  # it walks routes, loops and parallel blocks
+    return list(app.agents) if isinstance(app, AgentTeam) else []
