@@ -127,6 +127,21 @@ def test_a_checkpoint_carries_the_words_to_a_new_workflow_and_guard(how):
     assert_briefed(world, "billing", REQUEST)
 
 
+def test_the_path_outlasts_a_checkpoint_that_is_restored_before_the_answer(how):
+    world = handoff(Call("refund", {"amount": 5}), Pass("triage"), passes_to=("triage",))
+    built, guard = agents(world, confirm=("refund",)), make_guard(max_hops=1)
+    storage = af.InMemoryCheckpointStorage()
+    first, second = (
+        hopguard.instrument(team_builder(world, built, checkpoint_storage=storage).build(), guard)
+        for _ in range(2)
+    )
+    events = run(first, how, REQUEST)
+    run(second, how, checkpoint_id=first.get_last_checkpoint_id())
+    with pytest.raises(hopguard.HopLimitExceeded) as caught:
+        run(second, how, responses=approve(events))
+    assert caught.value.path == ("triage", "billing", "triage")
+
+
 def test_a_turn_after_a_checkpoint_keeps_the_earlier_one(how):
     world, storage = handoff(forgetful=True), af.InMemoryCheckpointStorage()
     world.entry.script = [Say("Shall I?"), Pass("billing")]
