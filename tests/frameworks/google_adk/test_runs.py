@@ -331,6 +331,7 @@ def test_what_cannot_be_guarded_is_refused(monkeypatch):
         hopguard.instrument(runner, make_guard())
     with pytest.raises(ConfigurationError, match="run_live"):
         runner.run_live(live_request_queue=LiveRequestQueue(), **WHERE)
+    driver.adapter.uninstall()
     monkeypatch.delattr(BaseAgent, "_run_with_lifecycle")
     with pytest.raises(ConfigurationError, match=r"has no BaseAgent\._run_with_lifecycle"):
         team(handoff())

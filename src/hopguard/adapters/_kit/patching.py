@@ -47,6 +47,11 @@ class PatchedCall:
             )
         return value
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """The same for an optional argument, where another wrapper may hide its default."""
+        value = self._slots[name].get(self.args, self.kwargs)
+        return default if value is ABSENT else value
+
     def proceed(self, /, **changes: Any) -> Any:
         """Call the original, with new values for some of its arguments."""
         args, kwargs = self.args, self.kwargs

@@ -121,7 +121,7 @@ class ToolCases(Cases):
         self, style: str
     ) -> None:
         world = World(Agent("boss", [Call("ask_worker")], tools=("ask_worker",)))
-        inner = World(Agent("w1", list(TRY_BOTH), tools=BOTH))
+        inner = World(Agent("w1", [list(TRY_BOTH)], tools=BOTH))
         caught: list[Any] = []
 
         def ask_worker() -> str:

@@ -1,6 +1,6 @@
 """A team of agents and its scripted model, described without any framework."""
 
-from __future__ import annotations
+# No postponed annotations here: some frameworks cast a tool's arguments only to real types.
 
 import itertools
 import threading
