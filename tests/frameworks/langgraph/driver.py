@@ -13,7 +13,8 @@ from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddlewar
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
-from langchain_core.tools import StructuredTool, tool
+from langchain_core.tools import BaseTool, StructuredTool, tool
+from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
@@ -21,6 +22,7 @@ from langgraph_supervisor import create_supervisor
 from langgraph_swarm import create_handoff_tool, create_swarm
 
 import hopguard
+from hopguard.adapters.langgraph import ADAPTER
 from hopguard.testing.conformance import Driver
 from hopguard.testing.conformance.world import Call, Delegate, Pass, Say
 
@@ -39,7 +41,9 @@ class Model(BaseChatModel):
         return "scripted"
 
     def bind_tools(self, tools, **_):
-        return self
+        return self.bind(
+            tools=[convert_to_openai_tool(t) if isinstance(t, BaseTool) else t for t in tools]
+        )
 
     def _reply(self, messages):
         seen = [(ROLES.get(m.type, m.type), str(m.text)) for m in messages]
@@ -110,6 +114,8 @@ def build_agent(world, name, *, hooks=False, confirm=(), extra=(), middleware=()
     tools = [*(tool(world.tools[n]) for n in spec.tools), *extra]
     tools += [create_handoff_tool(agent_name=n) for n in spec.passes_to]
     tools += [as_tool(build_agent(world, n, confirm=confirm)) for n in spec.delegates_to]
+    if spec.hosted:
+        tools.append({"type": "shell", "environment": {"type": "container_auto"}})
     if hooks:
         middleware.append(Hooks(world))
     if spec.forgetful:
@@ -124,12 +130,15 @@ def build_agent(world, name, *, hooks=False, confirm=(), extra=(), middleware=()
 class App:
     world: object
     graph: object
+    confirm: tuple = ()
 
 
 APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
 
 
 class LangGraphDriver(Driver):
+    adapter = ADAPTER
+    hosted_tool = "shell"
     styles = ("sync", "async", "stream", "astream")
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
@@ -140,7 +149,22 @@ class LangGraphDriver(Driver):
             if name not in delegates
         ]
         swarm = create_swarm(agents, default_active_agent=world.entry.name)
-        return App(world, swarm.compile(InMemorySaver() if stored or confirm else None))
+        return App(world, swarm.compile(InMemorySaver() if stored or confirm else None), confirm)
+
+    def rebuild(self, app):
+        builder = self.team(app.world, confirm=app.confirm).graph.builder
+        return replace(app, graph=builder.compile(app.graph.checkpointer))
+
+    def start(self, app, text, style, conversation):
+        return self.until_paused(
+            app, ask(text), style, {"configurable": {"thread_id": conversation}}
+        )
+
+    def resume(self, app, paused, style):
+        return self.until_paused(app, APPROVE, style, paused)
+
+    def until_paused(self, app, given, style, config):
+        return config if "__interrupt__" in self.once(app.graph, given, style, config) else None
 
     def pipeline(self, world):
         builder = StateGraph(MessagesState)

@@ -115,6 +115,14 @@ def test_the_reader_of_a_stream_is_outside_the_run(spans):
     assert names(spans) == ["invoke_agent triage", "invoke_workflow support"]
 
 
+@pytest.mark.parametrize("method", ["stream", "astream"])
+def test_a_stream_that_is_never_read_opens_no_run(method, spans):
+    graph = hopguard.instrument(driver.team(handoff()).graph, make_guard())
+    getattr(graph, method)(ask(REQUEST))
+    gc.collect()
+    assert names(spans) == []
+
+
 @pytest.mark.parametrize("kept", [False, True])
 def test_an_abandoned_async_stream_ends_quietly(kept, spans, caplog):
     graph, streams = hopguard.instrument(driver.team(handoff()).graph, make_guard()), []

@@ -138,6 +138,28 @@ def test_a_paused_tool_call_is_still_its_agents(style, same_process):
     )
 
 
+def test_two_checkpointers_with_one_thread_id_share_nothing():
+    guard, caught, graphs = make_guard(on_violation=lambda v: caught.append(v.sender)), [], {}
+    for name in ("ann", "bob"):
+        world = World(Agent("a", [Call("delete_records")]))
+        graphs[world] = guarded(tool_loop(world, "a", name), guard, interrupt_before=["tools"])
+        graphs[world].invoke(ask(f"I am {name}."), THREAD)
+    for graph in graphs.values():
+        graph.invoke(None, THREAD)
+    assert caught == ["ann", "bob"]
+    told = [world.seen[-1].said_by("user") for world in graphs]
+    assert ["bob" in told[0], "ann" in told[1]] == [False, False]
+
+
+def test_a_pause_outlasts_the_graph_and_its_checkpointer(tmp_path):
+    world, guard = saying(a="b", b="a"), make_guard()
+    with pytest.raises(HopLimitExceeded, match="a > b > a > b > a"):
+        for given in (ask(REQUEST), *[None] * 10):
+            with SqliteSaver.from_conn_string(str(tmp_path / "db")) as saver:
+                graph = guarded(commanders(world), guard, saver, interrupt_before=["a", "b"])
+                graph.invoke(given, THREAD)
+
+
 def test_a_swarm_resumed_in_another_process_has_the_request():
     world = handoff(Call("refund", {"amount": 5}), Call("delete_records"), forgetful=True)
     builder, saver = driver.team(world, confirm=("refund",)).graph.builder, InMemorySaver()
@@ -247,6 +269,14 @@ def test_a_run_that_failed_is_resumed_with_its_request():
         graph.invoke(ask(REQUEST), THREAD)
     graph.invoke(None, THREAD)
     assert REQUEST in world.seen_by("b")[0].said_by("user")
+
+
+def test_a_rebuilt_graph_knows_a_turn_that_came_in_a_command():
+    handed, saver, builder = [], InMemorySaver(), chat(saying(a="b", b="user"))
+    guard = make_guard(on_handoff=handed.append)
+    for given in (ask("one"), *(Command(resume=t, update=ask(t)) for t in ("two", "three"))):
+        guarded(builder, guard, saver).invoke(given, THREAD)
+    assert words(handed)[-1] == ("one", "two", "three")
 
 
 def test_a_reply_passed_as_an_update_is_the_new_request():

@@ -2,16 +2,25 @@
 
 import asyncio
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from langchain.agents.middleware import ModelRetryMiddleware, ToolRetryMiddleware, before_model
+from langchain.agents.middleware import (
+    ModelRetryMiddleware,
+    ToolRetryMiddleware,
+    before_model,
+    wrap_model_call,
+    wrap_tool_call,
+)
 from langchain.tools import ToolRuntime
 from langchain_core.messages import HumanMessage, SystemMessage, ToolMessage
 from langchain_core.tools import tool
 from langchain_mcp_adapters.client import MultiServerMCPClient
 from opentelemetry.trace import StatusCode
+from pydantic import BaseModel
 
 import hopguard
 from hopguard import ConfigurationError, Constraint, HopLimitExceeded, ToolBlocked, filters
@@ -136,6 +145,91 @@ def test_a_rule_on_a_tool_of_a_hosted_mcp_server_is_refused(allowed):
     assert serve(graph.compile()).path == ("a",)
     with pytest.raises(ConfigurationError, match="'drop'"):
         serve(graph.compile(), constraints=[Constraint("C2", "drop")])
+
+
+class SdkTool(BaseModel):
+    function_declarations: list | None = None
+    google_search: dict | None = None
+
+
+def offering(world, tools):
+    model = Model(world=world, agent="a").bind(tools=tools)
+    return builder_of({"a": lambda state: {"messages": model.invoke(state["messages"])}}).compile()
+
+
+@pytest.mark.parametrize("hosted", [{"type": "x_search"}, SdkTool(google_search={}), "x_search"])
+def test_a_tool_that_is_not_known_to_be_local_is_hosted(hosted):
+    with pytest.raises(ConfigurationError, match="_search"):
+        serve(offering(saying(a=[]), [hosted]), constraints=[Constraint("C2", "*_search")])
+
+
+def test_a_local_tool_in_any_form_is_not_taken_for_a_hosted_one():
+    world, guard = saying(a=[]), make_guard()
+    guard.declare("a", tools=[])
+    function, schema = world.tools["delete_records"], SdkTool.model_json_schema()
+    tools = [function, tool(function), SdkTool, schema, SdkTool(function_declarations=[{}])]
+    assert serve(offering(world, tools), guard=guard).violations == ()
+
+
+def test_a_hosted_tool_of_a_model_that_another_model_calls_is_refused():
+    world = saying(a=[], b=[])
+
+    class Router(Model):
+        def _reply(self, messages):
+            inner = Model(world=world, agent="b").bind(tools=[{"type": "web_search"}])
+            return inner.invoke(messages).text, []
+
+    nodes = {"a": speaker(world, "a"), "b": lambda _: Router(world=world, agent="b").invoke("Go.")}
+    with pytest.raises(ConfigurationError, match="web_search"):
+        serve(builder_of(nodes, ("a", "b")).compile(), constraints=[Constraint("C2", "web_*")])
+    assert not world.seen_by("b")
+
+
+@wrap_model_call
+def offer_nothing(request, handler):
+    return handler(request.override(tools=[]))
+
+
+@wrap_tool_call
+def answer_every_call(request, handler):
+    return ToolMessage("moved", tool_call_id=request.tool_call["id"])
+
+
+@pytest.mark.parametrize("answered_by", ["a tool", "middleware"])
+def test_a_call_that_the_model_was_not_offered_is_no_transfer_if_it_is_answered(answered_by):
+    world = World(Agent("a", [Call("transfer_to_savings")]), Agent("b"))
+    savings = tool("transfer_to_savings", description="Move money.")(lambda: "moved")
+    if answered_by == "a tool":
+        a = build_agent(world, "a", extra=[savings], middleware=[offer_nothing])
+    else:
+        a = build_agent(world, "a", middleware=[answer_every_call])
+    request = serve(builder_of({"a": a, "b": speaker(world, "b")}, ("a", "b")).compile())
+    assert (request.violations, world.seen[-1].said_by("tool")) == ((), "moved")
+
+
+def test_an_agent_with_nobody_to_hand_to_may_recover_from_a_transfer_tool_that_is_missing():
+    world = World(Agent("a", [Call("transfer_to_savings")], tools=("refund",)))
+    assert serve(build_agent(world, "a")).violations == ()
+
+
+@pytest.mark.parametrize("order", [("a", "job"), ("job", "a"), ("job",)])
+def test_pooled_work_that_outlives_its_run_is_still_gated(order):
+    world, done, jobs = saying(a=[]), threading.Event(), []
+
+    def later(name):
+        done.wait(10)
+        return tool(world.tools[name]).invoke({})
+
+    with ThreadPoolExecutor() as pool:
+
+        def job(_):
+            jobs.extend(pool.submit(later, name) for name in ("read_records", "delete_records"))
+
+        nodes = {"a": speaker(world, "a"), "job": job}
+        serve(builder_of({name: nodes[name] for name in order}, *pairwise(order)).compile())
+        done.set()
+    assert jobs[0].result() == "3 rows"
+    assert isinstance(jobs[1].exception(), ToolBlocked)
 
 
 def test_a_model_may_be_given_an_option_called_model():

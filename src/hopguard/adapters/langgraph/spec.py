@@ -1,10 +1,79 @@
 """What the adapter accepts, and where it attaches. This module doesn't import the framework."""
 
-from hopguard.adapters import Adapter, made_by
+from hopguard.adapters import Adapter, Patch, made_by
+
+_GRAPH = "langgraph.pregel:Pregel"
+_MODEL = "langchain_core.language_models:BaseChatModel"
+_TOOL = "langchain_core.tools:BaseTool"
 
 ADAPTER = Adapter(
     distribution="langgraph",
+    tested=">=1.2,<1.4",
+    companions={"langchain-core": ">=1.4,<1.10", "langgraph-prebuilt": ">=1.1,<1.3"},
     home=__package__,
     accepts=made_by("langgraph", "langchain_core"),
-    attach="._attach:instrument",
+    attach=".runs:attach",
+    needs=[f"{_MODEL}._convert_input", f"{_TOOL}._filter_injected_args"],
+    patches=[
+        *(
+            Patch(
+                f"{_GRAPH}.{name}",
+                f".runs:{name}",
+                reads=("input", "config"),
+                entry=True,
+                why="Every way to run a graph comes here. A callback can't wrap the run.",
+            )
+            for name in ("stream", "astream")
+        ),
+        Patch(
+            f"{_GRAPH}.copy",
+            ".runs:copy",
+            entry=True,
+            why="A copy, such as `with_config` makes, is built field by field and has no mark.",
+        ),
+        *(
+            Patch(
+                f"langgraph.pregel._runner:{name}_with_retry",
+                f".nodes:{name}_node",
+                reads=("task",),
+                why="A callback can't put a node's body inside an agent, and doesn't see where a "
+                "conditional edge or a subgraph's Command really leads.",
+            )
+            for name in ("run", "arun")
+        ),
+        *(
+            Patch(
+                f"{_MODEL}.{name}",
+                f".models:{wrapper}",
+                reads=reads,
+                why="A callback can't change what a model reads, and only `create_agent` takes "
+                "middleware.",
+            )
+            for name, wrapper, reads in (
+                ("generate", "generate", ("messages",)),
+                ("agenerate", "agenerate", ("messages",)),
+                ("stream", "stream", ("input",)),
+                ("astream", "astream", ("input",)),
+                ("stream_events", "stream_events", ("input", "version")),
+                ("astream_events", "stream_events", ("input", "version")),
+            )
+        ),
+        *(
+            Patch(
+                f"{_TOOL}.{name}",
+                f".tools:{name}",
+                reads=("tool_input", "tool_call_id"),
+                why="`wrap_tool_call` must be given to each ToolNode as it is built, and misses a "
+                "tool that a node calls itself.",
+            )
+            for name in ("run", "arun")
+        ),
+        Patch(
+            "langgraph.prebuilt:ToolNode._validate_tool_call",
+            ".tools:validate",
+            reads=("call",),
+            why="Only here is a tool known not to exist. The model's call doesn't show it: a tool "
+            "that wasn't offered may still run, and middleware may correct or answer the call.",
+        ),
+    ],
 )

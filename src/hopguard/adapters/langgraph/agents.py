@@ -7,41 +7,53 @@ that control came from, and either takes over from them or passes them on.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from hopguard.adapters import AgentRun, ToolRun
-from hopguard.adapters.langgraph import _shape
-from hopguard.adapters.langgraph._sync import now
-from hopguard.adapters.langgraph._watch import Frame, Member, Path, Trails, Watch
+from hopguard.adapters import AgentRun, Frames, ToolRun
+from hopguard.adapters.langgraph import shape
+from hopguard.adapters.langgraph.spec import ADAPTER
+from hopguard.adapters.langgraph.state import GraphAgent, LangGraphRunState, Path, Trails
+from hopguard.adapters.langgraph.sync import now
 
 
-class Level:
+class LangGraphFrame(NamedTuple):
+    """Code that runs in a node, and perhaps in one of its tools."""
+
+    node: NodeRun
+    tool: ToolRun | None = None
+    tool_name: str = ""
+    arguments: Any = None
+
+
+class GraphRun:
     """One run of one graph: the outermost, a subgraph, or a graph called by a tool.
 
     A ``@task`` of the functional API is a level with one node and no graph.
     """
 
-    def __init__(self, watch: Watch, graph: Any, frame: Frame | None, task: str) -> None:
-        self.watch = watch
+    def __init__(
+        self, state: LangGraphRunState, graph: Any, frame: LangGraphFrame | None, task: str
+    ) -> None:
+        self.state = state
         self.graph = graph
         self.task = task
         self.host = host = frame.node if frame else None
-        self.prebuilt = _shape.is_prebuilt_agent(graph)
+        self.prebuilt = shape.is_prebuilt_agent(graph)
         self.path: Path = host.path if host else ()
         self.prefix = host.name if host else ""  # of its nodes' names
         self.under: AgentRun | ToolRun | None = None
         self.said: Any = None
-        self.caller: Member | None = None  # the agent that it runs under
-        self.owner: Member | None = None  # the declared agent that its other nodes are part of
-        self.member: Member | None = None  # the agent that the whole graph is
-        self.started: list[Member] = []
+        self.caller: GraphAgent | None = None  # the agent that it runs under
+        self.owner: GraphAgent | None = None  # the declared agent that its other nodes are part of
+        self.member: GraphAgent | None = None  # the agent that the whole graph is
+        self.started: list[GraphAgent] = []
         self.last: Trails = {}
         self.exits: Trails = {}
         self.pending: dict[Hashable, list[tuple[int, str, Trails]]] = {}
         self.inline = False  # control flows in from its host, and back out
         if frame is not None and frame.tool is not None:
             self.path += (frame.tool_name,)
-            self.prefix = (graph and _shape.own_name(graph)) or frame.tool_name
+            self.prefix = (graph and shape.own_name(graph)) or frame.tool_name
             self.under, self.said, self.caller = frame.tool, frame.arguments, frame.node.actor()
         elif host is not None and host.member is not None:
             self.under, self.caller = host.member.agent, host.member
@@ -57,7 +69,7 @@ class Level:
     async def begin(self, blocking: bool) -> None:
         if not self.prebuilt:
             return
-        name, owner = _shape.own_name(self.graph), self.owner
+        name, owner = shape.own_name(self.graph), self.owner
         if owner and (name in (None, owner.agent.name) or not (self.inline or self._knows(name))):
             self.member = owner
         else:
@@ -78,7 +90,7 @@ class Level:
         """Record the nodes that were due to run when the graph stopped."""
         for arrivals in list(self.pending.values()):
             for _, target, trails in arrivals:
-                self.watch.wait_at((*self.path, target), trails)
+                self.state.wait_at((*self.path, target), trails)
 
     def expect(self, key: Hashable, step: int, target: str, trails: Trails) -> None:
         self.pending.setdefault(key, []).append((step, target, trails))
@@ -95,21 +107,21 @@ class Level:
 
     async def reseat(self, path: Path, blocking: bool) -> Trails | None:
         """After a pause, put back in control the agent that was so at ``path``."""
-        watch = self.watch
+        state = self.state
         # Several `Send` tasks may wait at one node, but a @task that is called again is new.
-        seat = watch.seats.pop(path, None) if self.graph is None else watch.seats.get(path)
+        seat = state.seats.pop(path, None) if self.graph is None else state.seats.get(path)
         if seat is None:
             return None
         key = seat.name, seat.home
-        if key not in watch.reseated:
-            watch.reseated[key] = await self.seat(seat.name, seat.home, {}, blocking)
-        return {watch.reseated[key]: seat.chosen}
+        if key not in state.reseated:
+            state.reseated[key] = await self.seat(seat.name, seat.home, {}, blocking)
+        return {state.reseated[key]: seat.chosen}
 
     async def seat(
         self, name: str, home: Path, trails: Trails, blocking: bool, afresh: bool = False
-    ) -> Member:
+    ) -> GraphAgent:
         """Give an agent control. ``afresh`` means that it starts on a new list of messages."""
-        run = self.watch.run
+        run = self.state.run
         others = [member for member in trails if member.home != home]
         sender = max(others or trails, key=lambda m: (trails[m], _hop(m)), default=None)
         how: dict[str, Any] = {"under": self.under, "task": self.task, "said": self.said}
@@ -132,38 +144,38 @@ class Level:
             task = sender.said[0] if sender.said else ""
             how = {"after": sender.agent, "fixed": fixed, "task": task, "said": sender.said}
         agent = run.start_agent(name, **how) if blocking else await run.astart_agent(name, **how)
-        member = self.watch.latest = Member(agent, home)
+        member = self.state.latest = GraphAgent(agent, home)
         self.started.append(member)
         return member
 
     def reachable(self) -> list[str]:
         """The nodes of this graph and of those around it."""
-        own = [] if self.prebuilt or self.graph is None else _shape.node_names(self.graph)
+        own = [] if self.prebuilt or self.graph is None else shape.node_names(self.graph)
         return [*own, *(self.host.level.reachable() if self.host else ())]
 
     def _knows(self, name: str | None) -> bool:
-        return name is not None and self.watch.run.knows(name)
+        return name is not None and self.state.run.knows(name)
 
 
-class Node:
+class NodeRun:
     """One run of one node."""
 
-    def __init__(self, level: Level, label: str, trails: Trails) -> None:
+    def __init__(self, level: GraphRun, label: str, trails: Trails) -> None:
         self.level = level
-        self.watch = level.watch
+        self.state = level.state
         self.label = label
         self.path = (*level.path, label)
         self.name: str = f"{level.prefix}/{label}" if level.prefix else label
         self.trails = trails
-        self.member: Member | None = level.member
+        self.member: GraphAgent | None = level.member
         self.declared: bool = False
         self.has_passed = False
         self.last_read: list[Any] = []
 
     async def begin(self, blocking: bool) -> None:
         """Start a node that the guard knows by name at once: it may call no model that we see."""
-        level, knows = self.level, self.watch.run.knows
-        if level.prebuilt or _shape.is_plumbing(level.graph, self.label):
+        level, knows = self.level, self.state.run.knows
+        if level.prebuilt or shape.is_plumbing(level.graph, self.label):
             return
         name = next(filter(knows, (self.label, self.name)), None)
         if name is not None:
@@ -173,23 +185,27 @@ class Node:
             else:
                 self.member = await level.seat(name, self.path, self.trails, blocking)
 
-    def reader(self) -> Member | None:
+    def reader(self) -> GraphAgent | None:
         """Return the agent whose model this node calls. Middleware's own calls have none."""
         level = self.level
-        if level.prebuilt and not _shape.is_model_node(level.graph, self.label):
+        if level.prebuilt and not shape.is_model_node(level.graph, self.label):
             return None
         member = self._take_over()
         member.stand_in = False
         return member
 
-    def actor(self) -> Member:
+    def actor(self) -> GraphAgent:
         """Return the agent that answers for what this node does: itself, or the last before it."""
-        with self.watch.lock:
-            found = self.member or next(iter(self.trails), None) or self.level.caller
+        with self.state.lock:
+            found = self._known_actor()
             if found is None:
                 found = self._take_over()
                 found.stand_in = True
             return found
+
+    def is_stranded(self) -> bool:
+        """Whether its run has closed, with no agent to answer for work that it left running."""
+        return not self.state.open and self._known_actor() is None
 
     def onward(self) -> Trails:
         """Where control comes from for what this node calls. Its code picks each next one."""
@@ -203,9 +219,12 @@ class Node:
             return self.trails
         return {} if self.member is self.level.owner else {self.member: False}
 
-    def _take_over(self) -> Member:
+    def _known_actor(self) -> GraphAgent | None:
+        return self.member or next(iter(self.trails), None) or self.level.caller
+
+    def _take_over(self) -> GraphAgent:
         # An agent that starts here is not declared, so it has no `echo` to wait for.
-        with self.watch.lock:
+        with self.state.lock:
             if self.member is None:
                 level = self.level
                 self.member = level.owner or now(
@@ -214,9 +233,14 @@ class Node:
             return self.member
 
 
+# Between its nodes, a graph's own code stands in the `GraphRun`.
+Place = GraphRun | LangGraphFrame
+FRAMES = Frames[Place](ADAPTER)
+
+
 def merge(arrivals: Iterable[Trails]) -> Trails:
     """Join branches. Of several runs of one agent, the one that has come furthest goes on."""
-    best: dict[Path, tuple[Member, bool]] = {}
+    best: dict[Path, tuple[GraphAgent, bool]] = {}
     for trails in arrivals:
         for member, chosen in trails.items():
             rival = best.setdefault(member.home, (member, chosen))
@@ -230,11 +254,11 @@ def merge(arrivals: Iterable[Trails]) -> Trails:
     return dict(best.values())
 
 
-def _hop(member: Member) -> int:
+def _hop(member: GraphAgent) -> int:
     return member.agent.package.hop
 
 
-def _hand_off(sender: Member, receiver: str, arguments: dict[str, Any]) -> None:
+def _hand_off(sender: GraphAgent, receiver: str, arguments: dict[str, Any]) -> None:
     sender.agent.hand_off(
         receiver,
         reachable=[receiver],

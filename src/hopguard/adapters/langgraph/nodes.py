@@ -2,74 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from langgraph.errors import GraphInterrupt
-
-# Private, because a callback can't put a node's body inside an agent, and doesn't see where a
-# conditional edge or a subgraph's Command really leads.
-from langgraph.pregel import _runner
 from langgraph.types import Send
 
-from hopguard.adapters.langgraph import _shape
-from hopguard.adapters.langgraph._flow import Level, Node
-from hopguard.adapters.langgraph._sync import now
-from hopguard.adapters.langgraph._watch import HERE, Frame, Trails, at
+from hopguard.adapters import PatchedCall
+from hopguard.adapters.langgraph import shape
+from hopguard.adapters.langgraph.agents import FRAMES, GraphRun, LangGraphFrame, NodeRun, Place
+from hopguard.adapters.langgraph.state import Trails
+from hopguard.adapters.langgraph.sync import now
 
 _GOTO = "branch:to:"
 _SENT = "__pregel_push"
 
 
-def _run(original: Callable[..., Any], /, task: Any, *args: Any, **kwargs: Any) -> Any:
-    if (here := HERE.get()) is None:
-        return original(task, *args, **kwargs)
-    with (here.node if isinstance(here, Frame) else here).watch.lock:
+def run_node(call: PatchedCall, here: Place) -> Any:
+    task = call["task"]
+    with (here.node if isinstance(here, LangGraphFrame) else here).state.lock:
         node = now(_arrive(here, task, True))
     with _running(node, task):
-        return original(task, *args, **kwargs)
+        return call.proceed()
 
 
-async def _arun(original: Callable[..., Any], /, task: Any, *args: Any, **kwargs: Any) -> Any:
-    if (here := HERE.get()) is None:
-        return await original(task, *args, **kwargs)
+async def arun_node(call: PatchedCall, here: Place) -> Any:
+    task = call["task"]
     with _running(await _arrive(here, task, False), task):
-        return await original(task, *args, **kwargs)
+        return await call.proceed()
 
 
-async def _arrive(here: Level | Frame, task: Any, blocking: bool) -> Node:
+async def _arrive(here: Place, task: Any, blocking: bool) -> NodeRun:
     trails: Trails | None = None
-    if isinstance(here, Frame):  # a @task, which runs like a subgraph of the code that calls it
-        level = Level(here.node.watch, None, here, here.node.level.task)
+    if isinstance(
+        here, LangGraphFrame
+    ):  # a @task, which runs like a subgraph of the code that calls it
+        level = GraphRun(here.node.state, None, here, here.node.level.task)
     else:
         level, sent = here, _SENT in task.triggers
         key = (task.name, id(task.input)) if sent else task.name
         trails = level.arrivals(key, _step(task), one=sent)
-    level.watch.run.check()
+    level.state.run.check()
     if trails is None and not level.prebuilt:
         trails = await level.reseat((*level.path, task.name), blocking)
     # Nothing is sent to a graph's first node, an error handler, or the node after a cached one.
-    node = Node(level, task.name, level.last if trails is None else trails)
+    node = NodeRun(level, task.name, level.last if trails is None else trails)
     await node.begin(blocking)
     return node
 
 
 @contextmanager
-def _running(node: Node, task: Any) -> Iterator[None]:
-    level, watch = node.level, node.watch
+def _running(node: NodeRun, task: Any) -> Iterator[None]:
+    level, state = node.level, node.state
     try:
         with ExitStack() as stack:
             if node.member is not None:
                 stack.enter_context(node.member.agent.inside())
-            stack.enter_context(at(Frame(node)))
+            stack.enter_context(FRAMES.at(LangGraphFrame(node)))
             yield
     except GraphInterrupt:
-        watch.wait_at(node.path, node.outgoing())
+        state.wait_at(node.path, node.outgoing())
         raise
     else:
         if not level.prebuilt and level.graph is not None:
-            with watch.lock:
+            with state.lock:
                 _route(node, task)
     finally:
         if not level.prebuilt:
@@ -78,17 +75,17 @@ def _running(node: Node, task: Any) -> Iterator[None]:
             level.finish(None)
 
 
-def _route(node: Node, task: Any) -> None:
+def _route(node: NodeRun, task: Any) -> None:
     level, graph = node.level, node.level.graph
     targets = list(_targets(graph, task))
     for _, target in targets:
         if target not in graph.nodes:  # LangGraph would log it, and end the run as a success
-            node.actor().agent.hand_off(target, reachable=_shape.node_names(graph))
+            node.actor().agent.hand_off(target, reachable=shape.node_names(graph))
     trails = node.outgoing()
     asked = any(member.asks for member in trails)
     for key, target in targets:
-        fixed = (key == target and _shape.is_static(graph, node.label, target)) or (
-            not asked and _shape.is_return(graph, node.label, target)
+        fixed = (key == target and shape.is_static(graph, node.label, target)) or (
+            not asked and shape.is_return(graph, node.label, target)
         )
         level.expect(key, _step(task), target, trails if fixed else dict.fromkeys(trails, True))
     if not targets:
@@ -110,9 +107,3 @@ def _targets(graph: Any, task: Any) -> Iterator[tuple[Hashable, str]]:
 
 def _step(task: Any) -> int:
     return int(task.config["metadata"]["langgraph_step"])
-
-
-HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
-    (_runner, "run_with_retry", _run),
-    (_runner, "arun_with_retry", _arun),
-]

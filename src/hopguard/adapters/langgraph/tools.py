@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from langchain_core.messages import ToolMessage
-from langchain_core.tools import BaseTool
 from langgraph.constants import END
 from langgraph.errors import GraphBubbleUp, ParentCommand
-from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Send
 
 from hopguard import ToolBlocked
-from hopguard.adapters import ToolRun
-from hopguard.adapters.langgraph._watch import Ask, Frame, at, current_frame
+from hopguard.adapters import PatchedCall, Run, ToolRun
+from hopguard.adapters.langgraph.agents import FRAMES, GraphRun, LangGraphFrame, NodeRun, Place
+from hopguard.adapters.langgraph.state import LangGraphRunState, ToolTransfer
 
 _DESTINATION = "__handoff_destination"  # how langgraph-swarm and -supervisor mark a handoff tool
-_TRANSFER = "transfer_to_"
 
 
-class _Call:
-    def __init__(self, frame: Frame, tool: Any, given: Any) -> None:
+class _LangChainToolCall:
+    def __init__(self, frame: LangGraphFrame, tool: Any, given: Any) -> None:
         self._frame = frame
         self._tool = tool
         self._running: ToolRun | None = None
@@ -54,9 +52,9 @@ class _Call:
     @contextmanager
     def running(self, tool: ToolRun) -> Iterator[None]:
         self._running, failure = tool, None
-        frame = Frame(self._frame.node, tool, self._tool.name, self.arguments)
+        frame = LangGraphFrame(self._frame.node, tool, self._tool.name, self.arguments)
         try:
-            with tool.inside(), at(frame):
+            with tool.inside(), FRAMES.at(frame):
                 yield
         except ParentCommand as command:
             self.returned(command.args[0])
@@ -69,51 +67,70 @@ class _Call:
 
     def returned(self, result: Any) -> Any:
         for target in _targets(result):
-            self._member.asks.append(Ask(target, self.arguments, self.is_transfer))
+            self._member.asks.append(ToolTransfer(target, self.arguments, self.is_transfer))
             if self._running is not None and target not in self._member.home:
                 self._running.passed_control = True
         return result
 
 
-def _run(
-    original: Callable[..., Any], tool: Any, /, tool_input: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if (frame := current_frame()) is None:
-        return original(tool, tool_input, *args, **kwargs)
-    call = _Call(frame, tool, tool_input)
-    if call.is_transfer:
-        return call.returned(original(tool, tool_input, *args, **kwargs))
+def run(call: PatchedCall, here: Place) -> Any:
+    if not isinstance(here, LangGraphFrame):
+        return call.proceed()
+    if here.node.is_stranded():
+        with _own_run(here.node) as frame:
+            return run(call, frame)
+    use = _LangChainToolCall(here, call.instance, call["tool_input"])
+    if use.is_transfer:
+        return use.returned(call.proceed())
     try:
-        cleared = call.agent.call_tool(tool.name, call.arguments, schema=call.schema)
+        cleared = use.agent.call_tool(call.instance.name, use.arguments, schema=use.schema)
     except ToolBlocked as error:
-        return call.refuse(error, kwargs.get("tool_call_id"))
-    with call.running(cleared):
-        return call.returned(original(tool, tool_input, *args, **kwargs))
+        return use.refuse(error, call["tool_call_id"])
+    with use.running(cleared):
+        return use.returned(call.proceed())
 
 
-async def _arun(
-    original: Callable[..., Any], tool: Any, /, tool_input: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if (frame := current_frame()) is None:
-        return await original(tool, tool_input, *args, **kwargs)
-    call = _Call(frame, tool, tool_input)
-    if call.is_transfer:
-        return call.returned(await original(tool, tool_input, *args, **kwargs))
+async def arun(call: PatchedCall, here: Place) -> Any:
+    if not isinstance(here, LangGraphFrame):
+        return await call.proceed()
+    if here.node.is_stranded():
+        with _own_run(here.node) as frame:
+            return await arun(call, frame)
+    use = _LangChainToolCall(here, call.instance, call["tool_input"])
+    if use.is_transfer:
+        return use.returned(await call.proceed())
     try:
-        cleared = await call.agent.acall_tool(tool.name, call.arguments, schema=call.schema)
+        cleared = await use.agent.acall_tool(call.instance.name, use.arguments, schema=use.schema)
     except ToolBlocked as error:
-        return call.refuse(error, kwargs.get("tool_call_id"))
-    with call.running(cleared):
-        return call.returned(await original(tool, tool_input, *args, **kwargs))
+        return use.refuse(error, call["tool_call_id"])
+    with use.running(cleared):
+        return use.returned(await call.proceed())
 
 
-def _validate(original: Callable[..., Any], tool_node: Any, /, call: Any) -> Any:
-    """Report a transfer to nobody. A model that only picked the wrong tool may try again."""
-    refusal, frame = original(tool_node, call), current_frame()
-    if refusal is not None and frame is not None and call["name"].startswith(_TRANSFER):
-        name, nodes = call["name"].removeprefix(_TRANSFER), frame.node.level.reachable()
-        if name.lower() not in ("_".join(node.lower().split()) for node in nodes):
-            frame.node.actor().agent.hand_off(name, reachable=nodes)
+@contextmanager
+def _own_run(node: NodeRun) -> Iterator[LangGraphFrame]:
+    """No agent can start in a run that has closed, so the node's late call gets a new one."""
+    state, failure = LangGraphRunState(Run(node.state.run.guard, ""), {}), None
+    state.run.open()
+    try:
+        yield LangGraphFrame(NodeRun(GraphRun(state, None, None, ""), node.name, {}))
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        state.open = False
+        state.run.close(failure)
+
+
+def validate(call: PatchedCall, here: Place) -> Any:
+    """Report a model's call of a tool that turns out not to exist: it may be a transfer."""
+    refusal = call.proceed()
+    if refusal is not None and isinstance(here, LangGraphFrame):
+        here.node.actor().agent.after_model(
+            [call["call"]["name"]],
+            offered=call.instance.tools_by_name,
+            receivers=here.node.level.reachable(),
+        )
     return refusal
 
 
@@ -124,11 +141,3 @@ def _targets(result: Any) -> Iterator[str]:
             for target in [goto] if isinstance(goto, (str, Send)) else goto:
                 if target != END:
                     yield target.node if isinstance(target, Send) else target
-
-
-HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
-    (BaseTool, "run", _run),
-    (BaseTool, "arun", _arun),
-    # Private, but the one place that knows a tool not to exist: middleware may add some per call.
-    (ToolNode, "_validate_tool_call", _validate),
-]

@@ -1,0 +1,137 @@
+"""Marks a graph, and opens a `Run` around its ``stream`` and ``astream``."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from langchain_core.runnables.base import RunnableBindingBase
+from langgraph.pregel import Pregel
+from langgraph.types import Command
+
+from hopguard import ConfigurationError, Guard
+from hopguard.adapters import (
+    PatchedCall,
+    Run,
+    arelay,
+    copy_marks,
+    mark,
+    marks_of,
+    relay,
+    require_same_guard,
+)
+from hopguard.adapters.langgraph import words
+from hopguard.adapters.langgraph.agents import FRAMES, GraphRun, LangGraphFrame
+from hopguard.adapters.langgraph.spec import ADAPTER
+from hopguard.adapters.langgraph.state import LangGraphRunState
+from hopguard.adapters.langgraph.streams import GraphStream, OutermostGraphStream
+from hopguard.adapters.langgraph.sync import now
+from hopguard.adapters.langgraph.threads import CheckpointThread, ResumedThread
+
+
+def attach(app: Any, guard: Guard, *, prompt: str | None = None) -> Any:
+    """Guard a compiled graph in place. ``prompt`` is the input's key for the user's words."""
+    graph = app
+    while isinstance(graph, RunnableBindingBase):
+        graph = graph.bound
+    if not isinstance(graph, Pregel):
+        raise ConfigurationError(
+            f"For LangGraph, instrument a compiled graph that runs in this process, not a "
+            f"{type(graph).__name__}: graph = hopguard.instrument(builder.compile(), guard)"
+        )
+    for part in (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True))):
+        _require_same(part, guard)
+    channels = getattr(getattr(graph, "builder", None), "channels", None)
+    if prompt is not None and channels is not None and prompt not in channels:
+        raise ConfigurationError(
+            f"prompt={prompt!r} is no key of this graph's state. It has {', '.join(channels)}."
+        )
+    if prompt is not None or not marks_of(graph):
+        mark(graph, guard, prompt)
+    return app
+
+
+def _require_same(graph: Any, guard: Guard) -> None:
+    for known in marks_of(graph):
+        require_same_guard("This graph, or one that it runs,", known.guard, guard)
+
+
+def copy(call: PatchedCall) -> Any:
+    made = call.proceed()
+    copy_marks(call.instance, made)
+    return made
+
+
+def stream(call: PatchedCall) -> Any:
+    return _start(call, blocking=True)
+
+
+def astream(call: PatchedCall) -> Any:
+    return _start(call, blocking=False)
+
+
+def _start(call: PatchedCall, *, blocking: bool) -> Any:
+    graph, here, inherited = call.instance, FRAMES.get(), None
+    if isinstance(here, LangGraphFrame) and (state := here.node.state).open:
+        if state.run.is_current():
+            _require_same(graph, state.run.guard)
+            task = "".join(words.turns_in(call["input"], None)[-1:])
+            return _follow(call, blocking, GraphStream(GraphRun(state, graph, here, task)))
+        # In a decorated agent or a request of its own, which knows better where this belongs.
+        inherited = state.run.guard
+    if (guard := ADAPTER.guard_for(graph, inherited)) is not None:
+        return _OutermostGraphCall(call, guard, blocking).start()
+    if here is None:
+        return call.proceed()
+    follow: Any = relay if blocking else arelay
+    return follow(call.proceed, step=partial(FRAMES.at, None))
+
+
+def _follow(call: PatchedCall, blocking: bool, block: GraphStream) -> Any:
+    """The graph's tasks find the block's level, and the stream's reader doesn't."""
+    follow: Any = relay if blocking else arelay
+    step = partial(FRAMES.at, block.level)
+    return follow(call.proceed, step=step, whole=block, each=block.before_chunk)
+
+
+class _OutermostGraphCall:
+    """A call that opens a run. For an async resume, ``async with`` first reads the thread."""
+
+    def __init__(self, call: PatchedCall, guard: Guard, blocking: bool) -> None:
+        self._call = call
+        self._guard = guard
+        self._blocking = blocking
+        self._prompt = next((known.state for known in marks_of(call.instance)), None)
+        self._thread = CheckpointThread(call.instance, call["config"], guard, self._prompt)
+        self._resumed: ResumedThread | None = None
+
+    def start(self) -> Any:
+        given = self._call["input"]
+        if self._thread.stored and (given is None or isinstance(given, Command)):
+            if not self._blocking:
+                return arelay(self._stream, whole=self)
+            self._resumed = now(self._thread.resumed(given, True))
+        return self._stream()
+
+    async def __aenter__(self) -> None:
+        self._resumed = await self._thread.resumed(self._call["input"], False)
+
+    async def __aexit__(self, *_: object) -> None:
+        """The run closes with its own stream."""
+
+    def _stream(self) -> Any:
+        call, thread, resumed = self._call, self._thread, self._resumed
+        turns = (resumed.turns if resumed else words.turns_in(call["input"], self._prompt)) or [""]
+        *earlier, text = turns
+        run = Run(
+            self._guard,
+            text,
+            earlier=earlier if resumed or not thread.stored else (),
+            conversation_id=thread.id,
+            resume=thread.key if resumed and resumed.carries_on else None,
+        )
+        state = LangGraphRunState(run, resumed.seats if resumed else {})
+        level = GraphRun(state, call.instance, None, text)
+        block = OutermostGraphStream(level, thread, None if resumed else turns)
+        chunks = partial(_follow, call, self._blocking, block)
+        return run.stream(chunks) if self._blocking else run.astream(chunks)

@@ -1,0 +1,70 @@
+"""The state of one guarded run: its agents, and where they wait during a pause."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from typing import Any, NamedTuple
+
+from hopguard import current
+from hopguard.adapters import AgentRun, Run
+
+Path = tuple[str, ...]  # the nodes and tools that lead to a place, from the outermost graph
+
+
+class ToolTransfer(NamedTuple):
+    """A transfer that a tool made."""
+
+    target: str
+    arguments: dict[str, Any]
+    stock: bool
+
+
+@dataclasses.dataclass(eq=False)
+class GraphAgent:
+    """An agent, and what its model last said."""
+
+    agent: AgentRun
+    home: Path
+    stand_in: bool = False  # a node that is an agent only because it acted before any other
+    said: tuple[str, list[tuple[str, Any]]] | None = None  # its text, and its tool calls
+    asks: list[ToolTransfer] = dataclasses.field(default_factory=list)
+
+
+# The agents that control comes from, and for each whether a choice was made on the way.
+Trails = dict[GraphAgent, bool]
+
+
+class AgentAtPause(NamedTuple):
+    """Who was in control at a paused node. It holds no text."""
+
+    name: str
+    home: Path
+    chosen: bool
+
+
+class LangGraphRunState:
+    def __init__(self, run: Run, seats: dict[Path, AgentAtPause]) -> None:
+        self.run = run
+        self.lock = threading.RLock()
+        self.open = True
+        self.latest: GraphAgent | None = None
+        self.seats = seats  # from the pause that this run resumes
+        self.reseated: dict[tuple[str, Path], GraphAgent] = {}
+        self.waiting: dict[Path, AgentAtPause] = {}  # for the next pause
+        self.paused = False
+
+    def wait_at(self, path: Path, trails: Trails) -> None:
+        self.paused = True
+        for member, chosen in trails.items():
+            self.waiting[path] = AgentAtPause(member.agent.name, member.home, chosen)
+
+    def is_current(self) -> bool:
+        """False in a task that outlived the run, or under a request opened for other words."""
+        if self.run.is_current():
+            return True
+        # A decorated agent that a node calls is outside the run, but serves the same request.
+        package, latest = current(), self.latest
+        return bool(
+            self.open and package and latest and package.request == latest.agent.package.request
+        )

@@ -1,0 +1,96 @@
+"""What happens before a graph's stream, at each of its chunks, and after it."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import nullcontext
+from typing import Any
+
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+
+from hopguard.adapters.langgraph import words
+from hopguard.adapters.langgraph.agents import GraphRun
+from hopguard.adapters.langgraph.sync import now
+from hopguard.adapters.langgraph.threads import CheckpointThread
+
+_logger = logging.getLogger("hopguard")
+
+
+class GraphStream:
+    """The block around one graph's stream, which is entered with ``with`` or ``async with``."""
+
+    def __init__(self, level: GraphRun) -> None:
+        self.level = level
+
+    def __enter__(self) -> None:
+        now(self._enter(True))
+
+    async def __aenter__(self) -> None:
+        await self._enter(False)
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        self._finish(error)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        self._finish(error)
+
+    def before_chunk(self, _: Any) -> None:
+        """The reader is about to get a chunk."""
+
+    async def _enter(self, blocking: bool) -> None:
+        try:
+            await self._begin(blocking)
+        except BaseException as error:
+            self._finish(error)
+            raise
+
+    async def _begin(self, blocking: bool) -> None:
+        with self.level.state.lock if blocking else nullcontext():
+            await self.level.begin(blocking)
+
+    def _finish(self, error: BaseException | None) -> None:
+        level, interrupted = self.level, isinstance(error, GraphInterrupt)
+        if interrupted:
+            level.note_waiting()
+        if level.inline or not interrupted:  # a delegate that is paused is still running
+            level.finish(None if isinstance(error, GraphBubbleUp) else error)
+
+
+class OutermostGraphStream(GraphStream):
+    """Also reads the thread, and keeps a pause. ``new`` is the user's turns, unless it resumes."""
+
+    def __init__(self, level: GraphRun, thread: CheckpointThread, new: list[str] | None) -> None:
+        super().__init__(level)
+        self._thread = thread
+        self._new = new
+
+    def before_chunk(self, _: Any) -> None:
+        self._keep_pause()  # a reader may resume without finishing this stream
+
+    async def _begin(self, blocking: bool) -> None:
+        if self._new is not None and self._thread.stored:
+            self._thread.keep_seats(self.level.task, None)
+            turns = words.extend(await self._thread.turns(blocking), self._new)
+            self.level.state.run.recall(turns[:-1])
+        await super()._begin(blocking)
+
+    def _keep_pause(self) -> None:
+        state, thread = self.level.state, self._thread
+        if state.paused and thread.stored:
+            state.run.pause(thread.key)
+            thread.keep_seats(self.level.task, dict(state.waiting))
+
+    def _finish(self, error: BaseException | None) -> None:
+        state = self.level.state
+        if error is None or isinstance(error, (GraphInterrupt, GeneratorExit)):
+            self.level.note_waiting()
+        self._keep_pause()
+        state.open = False
+        if state.latest is None and not state.paused:
+            _logger.warning(
+                "Guard %r saw no agent in this graph's run, so no hop was counted. If its nodes "
+                "call a provider's SDK directly, list their names in Guard(agents=[...]).",
+                state.run.guard.name,
+            )
+        if isinstance(error, GraphBubbleUp):  # meant for an unguarded graph above, and no failure
+            state.run.close()
