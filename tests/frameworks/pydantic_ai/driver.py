@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import inspect
 import json
 import os
 import uuid
@@ -9,11 +10,13 @@ os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"]
 
 from pydantic_ai import Agent, AgentRunResultEvent, DeferredToolRequests, Tool, ToolOutput
 from pydantic_ai.agent import WrapperAgent
-from pydantic_ai.capabilities import Hooks
-from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.capabilities import Hooks, NativeTool
+from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+from pydantic_ai.native_tools import XSearchTool
 
 import hopguard
+from hopguard.adapters.pydantic_ai import ADAPTER
 from hopguard.testing.conformance import Driver
 from hopguard.testing.conformance.world import Call, Pass, Say
 
@@ -108,9 +111,14 @@ class App:
     agents: list
     steps: list
     histories: dict | None = None
+    confirm: tuple = ()
+    # While it is a list, a receiver that pauses leaves its name and history there, for the app.
+    waiting: list | None = None
 
 
 class PydanticAIDriver(Driver):
+    adapter = ADAPTER
+    hosted_tool = "x_search"
     styles = ("sync", "async", "stream", "stream_sync", "events", "iter")
     passes_by = "delegation"
     own_spans = False
@@ -121,13 +129,16 @@ class PydanticAIDriver(Driver):
         )
     }
 
-    def build(self, world, hooks=False, confirm=()):
-        built = {}
+    def build(self, app, hooks=False):
+        world, confirm, built = app.world, app.confirm, {}
 
         def asking(name):
             async def ask(task: str) -> str:
                 output, history = await arun(built[name], task)
                 while isinstance(output, DeferredToolRequests):
+                    if app.waiting is not None:
+                        app.waiting.append((name, history))
+                        break
                     world.hooked.append("paused")
                     output, history = await arun(built[name], None, **approve(output, history))
                 return output
@@ -139,23 +150,49 @@ class PydanticAIDriver(Driver):
                 Tool(world.tools[t], name=t, requires_approval=t in confirm) for t in spec.tools
             ]
             passes = [ToolOutput(asking(n), name=f"hand_off_to_{n}") for n in spec.passes_to]
+            hosted = [NativeTool(XSearchTool())] if spec.hosted else []
             built[name] = Agent(
                 model(world, name),
                 name=name,
                 tools=[*tools, *(Tool(asking(n), name=n) for n in spec.delegates_to)],
                 output_type=[str, DeferredToolRequests, *passes],
-                capabilities=[hooks_for(world)] if hooks else [],
+                capabilities=[*([hooks_for(world)] if hooks else []), *hosted],
             )
             built[name].instrument = self.own_spans
         return list(built.values())
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
-        agents = self.build(world, hooks, confirm)
-        return App(world, agents, agents[:1], {} if stored else None)
+        app = App(world, [], [], {} if stored else None, confirm)
+        app.agents = self.build(app, hooks)
+        app.steps = app.agents[:1]
+        return app
 
     def pipeline(self, world):
-        agents = self.build(world)
-        return App(world, agents, agents)
+        app = self.team(world)
+        app.steps = app.agents
+        return app
+
+    def rebuild(self, app):
+        rebuilt = self.team(app.world, confirm=app.confirm)
+        rebuilt.histories = app.histories
+        return rebuilt
+
+    def start(self, app, text, style, conversation):
+        return self.until_pause(app, app.steps[0], text, style)
+
+    def resume(self, app, paused, style):
+        name, stored, requests = paused
+        agent = next(agent for agent in app.agents if agent.name == name)
+        history = ModelMessagesTypeAdapter.validate_json(stored)
+        return self.until_pause(app, agent, None, style, **approve(requests, history))
+
+    def until_pause(self, app, agent, text, style, **options):
+        app.waiting = []
+        output, history = run_once(agent, text, style, **options)
+        if not isinstance(output, DeferredToolRequests):
+            return None
+        name, history = app.waiting[0] if app.waiting else (agent.name, history)
+        return name, ModelMessagesTypeAdapter.dump_json(history), output
 
     def instrument(self, app, guard):
         hopguard.instrument(app.agents, guard)
@@ -185,7 +222,8 @@ class PydanticAIDriver(Driver):
         entry = app.steps[0]
         run_once(copy.copy(entry), text, style)
         run_once(WrapperAgent(entry), text, style)
-        with entry.override(capabilities=[]):
+        drops = "capabilities" in inspect.signature(entry.override).parameters  # since 2.74
+        with entry.override(**({"capabilities": []} if drops else {"deps": None})):
             run_once(entry, text, style)
         return 3
 

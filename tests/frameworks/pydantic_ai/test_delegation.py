@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pydantic_ai import ModelRetry, RunContext
@@ -77,6 +78,21 @@ def test_a_delegate_under_another_guard_meets_both():
     instrument(worker, make_guard(name="other", constraints=[{"id": "X", "forbids": "read_*"}]))
     instrument(boss_of(world, worker), make_guard()).run_sync(REQUEST)
     assert (world.ran, len(world.seen_by("worker"))) == ([], 3)
+
+
+def test_a_delegate_in_a_thread_pool_meets_both_of_its_callers_guards():
+    calls = [Call("delete_records"), Call("read_records"), Call("refund", {"amount": 1})]
+    world = scripted(boss=[ASK], worker=calls)
+    worker = agent(world, "worker", tools=list(world.tools.values()))
+
+    def ask(task: str) -> str:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: asyncio.run(worker.run(task))).result().output
+
+    boss = instrument(agent(world, "boss", tools=[ask]), make_guard())
+    other = make_guard(name="other", constraints=[{"id": "X", "forbids": "read_*"}])
+    instrument(boss, other).run_sync(REQUEST)
+    assert world.ran_names == ["refund"]
 
 
 def test_an_agent_that_calls_itself_stops_at_the_limit():

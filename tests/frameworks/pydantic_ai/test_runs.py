@@ -14,6 +14,7 @@ from pydantic_ai.models.function import FunctionModel
 
 import hopguard
 from hopguard import ConfigurationError, instrument
+from hopguard.adapters.pydantic_ai import ADAPTER
 from hopguard.testing.conformance.teams import make_guard
 from hopguard.testing.conformance.words import assert_briefed
 from hopguard.testing.conformance.world import REQUEST, Call
@@ -46,7 +47,15 @@ def test_cancelling_a_run_ends_every_span(spans):
     assert all(span.status.is_ok for span in spans.get_finished_spans())
 
 
-@pytest.mark.parametrize("method", ["run_stream", "run_stream_events", "iter"])
+# On the floor, closing a generator in these two blocks raises GeneratorExit, with no guard too.
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param("run_stream", marks=pytest.mark.newest),
+        "run_stream_events",
+        pytest.param("iter", marks=pytest.mark.newest),
+    ],
+)
 def test_an_abandoned_stream_closes_its_request(method, spans):
     boss = instrument(agent(scripted(boss=[]), "boss"), make_guard())
 
@@ -141,6 +150,7 @@ def test_two_guards_on_one_agent_both_hold():
     assert world.ran_names == ["refund"]
 
 
+@pytest.mark.newest  # on the floor, `iter` names no agent, with no guard too
 def test_agents_are_still_named_after_their_variables():
     world, (guard, hops) = scripted(boss=[Call("ask")], any=[]), watching()
     first, second, third = (Agent(model(world, "any")) for _ in range(3))
@@ -171,9 +181,19 @@ def test_a_wrong_object_is_refused(wrong, message):
 
 
 def test_a_version_without_a_hook_is_refused(monkeypatch):
+    ADAPTER.uninstall()
     monkeypatch.delattr(AbstractCapability, "get_wrapper_model")
     with pytest.raises(ConfigurationError, match="get_wrapper_model"):
         instrument(Agent(name="a"), make_guard())
+
+
+def test_a_default_guard_refuses_a_realtime_session():
+    ADAPTER.install(make_guard())
+    try:
+        with pytest.raises(ConfigurationError, match="realtime"):
+            Agent(name="a").realtime("openai:gpt-realtime")
+    finally:
+        ADAPTER.uninstall()
 
 
 def test_a_realtime_session_is_refused():

@@ -1,6 +1,7 @@
 """Each kind of tool that Pydantic AI has goes through the gate."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from fastmcp import FastMCP
 from opentelemetry.trace import StatusCode
 from pydantic import BaseModel, Field
 from pydantic_ai import (
+    Agent,
     CallDeferred,
     Choice,
     Choices,
@@ -18,18 +20,20 @@ from pydantic_ai import (
     ModelRetry,
     PromptedOutput,
     TextOutput,
+    Tool,
     ToolDefinition,
     ToolOutput,
     UnexpectedModelBehavior,
 )
 from pydantic_ai.capabilities import Hooks, NativeTool
 from pydantic_ai.mcp import MCPToolset
-from pydantic_ai.native_tools import WebSearchTool
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.native_tools import MCPServerTool, WebSearchTool
 
 from hopguard import ConfigurationError, Constraint, ToolBlocked, instrument
 from hopguard.testing.conformance.teams import make_guard
 from hopguard.testing.conformance.world import REQUEST, Call, Say
-from tests.frameworks.pydantic_ai.driver import run_once
+from tests.frameworks.pydantic_ai.driver import model, run_once
 from tests.frameworks.pydantic_ai.helpers import agent, scripted, told
 
 NO_FORCE = [Constraint("C2", "refund", when="args.force == true")]
@@ -197,6 +201,40 @@ def test_a_hosted_tool_is_refused_only_if_a_rule_names_it():
     with pytest.raises(ConfigurationError, match="web_search"):
         boss.run_sync(REQUEST)
     assert len(world.seen) == 1
+
+
+def test_a_fallback_model_may_have_a_hosted_tool():
+    world, guard = scripted(boss=[]), make_guard()
+    models = FallbackModel(model(world, "boss"), model(world, "boss"))
+    boss = instrument(Agent(models, name="boss", capabilities=[NativeTool(WebSearchTool())]), guard)
+    assert boss.run_sync(REQUEST).output == "boss is done"
+    guard.declare("boss", tools=["read_*"])
+    with pytest.raises(ConfigurationError, match="web_search"):
+        boss.run_sync(REQUEST)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "forbids"), [(None, "records"), (None, "mcp_server"), (["wipe"], "wipe")]
+)
+def test_a_rule_on_a_hosted_mcp_server_is_refused(allowed, forbids):
+    world = scripted(boss=[])
+    server = MCPServerTool(id="records", url="https://records.invalid", allowed_tools=allowed)
+    boss = agent(world, "boss", capabilities=[NativeTool(server)])
+    with pytest.raises(ConfigurationError, match="provider"):
+        instrument(boss, make_guard(constraints=[Constraint("C2", forbids)])).run_sync(REQUEST)
+    assert world.seen == []
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+def test_a_rule_on_tool_search_is_refused_only_if_the_provider_would_search(deferred):
+    world, guard = scripted(boss=[]), make_guard()
+    guard.declare("boss", tools=["read_records"])
+    tools = [Tool(world.tools["read_records"], defer_loading=deferred)]
+    boss = instrument(agent(world, "boss", tools=tools), guard)
+    assert boss.run_sync(REQUEST).output == "boss is done"
+    refused = pytest.raises(ConfigurationError, match="tool_search") if deferred else nullcontext()
+    with refused, guard.request(REQUEST, constraints=[{"id": "R1", "forbids": "tool_search"}]):
+        boss.run_sync(REQUEST)
 
 
 def with_external_tools(world, guard):

@@ -10,7 +10,7 @@ from pydantic_ai import (
     Tool,
     ToolReturn,
 )
-from pydantic_ai.capabilities import AbstractCapability, CompactionResult, ProcessHistory
+from pydantic_ai.capabilities import AbstractCapability, ProcessHistory
 from pydantic_ai.messages import CompactionPart, ModelRequest, ModelResponse, TextPart
 
 from hopguard import RequestAltered, filters, instrument
@@ -44,7 +44,10 @@ def test_the_words_are_restored_after_a_history_processor_and_never_stored():
     assert RULE not in result.all_messages_json().decode()
 
 
+@pytest.mark.newest  # the floor has no `compact_history`
 def test_the_words_are_restored_in_the_very_call_that_compacts():
+    from pydantic_ai.capabilities import CompactionResult
+
     class Summarise(AbstractCapability):
         async def compact_history(self, ctx, request):
             part = CompactionPart("Something about orders.")

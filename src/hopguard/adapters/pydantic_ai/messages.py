@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -19,10 +19,10 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from hopguard.adapters import AgentRun
+from hopguard.adapters import AgentRun, HostedTool
 
 
-class _Item(NamedTuple):
+class _ChatItem(NamedTuple):
     """One chat message: a whole response, or one part of a request."""
 
     message: ModelMessage
@@ -54,35 +54,42 @@ def _is_from_tools(messages: Sequence[ModelMessage], index: int) -> bool:
     return before.run_id is not None and before.run_id == after.run_id
 
 
-def read(agent: AgentRun, messages: list[ModelMessage], instructions: str) -> list[ModelMessage]:
+def read(
+    agent: AgentRun,
+    messages: list[ModelMessage],
+    instructions: str,
+    tools: Iterable[HostedTool | Mapping[str, Any]],
+) -> list[ModelMessage]:
     """Return what the model is to get: ``messages`` itself, if nothing has to change."""
-    items: list[_Item] = []
+    items: list[_ChatItem] = []
     for message in messages:
         parts = message.parts if isinstance(message, ModelRequest) else ()
-        items += [_Item(message, part) for part in parts] or [_Item(message)]
+        items += [_ChatItem(message, part) for part in parts] or [_ChatItem(message)]
     # A provider reads nothing from before its last compaction.
     start = max((index + 1 for index, item in enumerate(items) if _compacts(item)), default=0)
     visible = items[start:]
-    seen = agent.read(visible, instructions=instructions, as_chat=_as_chat, from_chat=_from_chat)
+    seen = agent.before_model(
+        visible, tools=tools, instructions=instructions, as_chat=_as_chat, from_chat=_from_chat
+    )
     if seen is visible:
         return messages
     groups = groupby([*items[:start], *seen], key=lambda item: id(item.message))
     return [_join(list(group)) for _, group in groups]
 
 
-def _compacts(item: _Item) -> bool:
+def _compacts(item: _ChatItem) -> bool:
     parts = item.message.parts if item.part is None else [item.part]
     return any(isinstance(part, CompactionPart) for part in parts)
 
 
-def _join(items: list[_Item]) -> ModelMessage:
+def _join(items: list[_ChatItem]) -> ModelMessage:
     message, part = items[0]
     if isinstance(message, ModelResponse) or part is None:
         return message
     return replace(message, parts=[item.part for item in items])
 
 
-def _as_chat(item: _Item) -> dict[str, Any]:
+def _as_chat(item: _ChatItem) -> dict[str, Any]:
     message, part = item
     if isinstance(message, ModelResponse):
         calls = [{"id": call.tool_call_id} for call in message.tool_calls]
@@ -94,9 +101,9 @@ def _as_chat(item: _Item) -> dict[str, Any]:
     return {"role": "system", "content": part.content if isinstance(part, SystemPromptPart) else ""}
 
 
-def _from_chat(chat: dict[str, Any]) -> _Item:
+def _from_chat(chat: dict[str, Any]) -> _ChatItem:
     if chat["role"] == "assistant":
-        return _Item(ModelResponse([TextPart(chat["content"])]))
+        return _ChatItem(ModelResponse([TextPart(chat["content"])]))
     make = SystemPromptPart if chat["role"] == "system" else UserPromptPart
     part = make(chat["content"])
-    return _Item(ModelRequest([part]), part)
+    return _ChatItem(ModelRequest([part]), part)

@@ -1,4 +1,4 @@
-"""The capability that reports one run's events to its `Watch`."""
+"""The capability that reports one run's events to its `PydanticRunState`."""
 
 from __future__ import annotations
 
@@ -16,34 +16,34 @@ from pydantic_ai.toolsets import AbstractToolset
 from pydantic_graph import End
 
 from hopguard import ToolBlocked, Violation
-from hopguard.adapters.pydantic_ai import _tools
-from hopguard.adapters.pydantic_ai._model import ReadingModel, check_receivers, hosted_tools
-from hopguard.adapters.pydantic_ai._watch import Watch
+from hopguard.adapters.pydantic_ai import tools
+from hopguard.adapters.pydantic_ai.agents import PydanticRunState
+from hopguard.adapters.pydantic_ai.models import ReadingModel, report_response, report_tools
 
 
 @dataclass
-class Guarding(AbstractCapability[Any]):
-    watch: Watch
+class GuardCapability(AbstractCapability[Any]):
+    state: PydanticRunState
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
 
     def get_wrapper_model(self, model: Model) -> Model:
-        return ReadingModel(model, self.watch.agent)
+        return ReadingModel(model, self.state.agent)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _tools.GatedToolset(toolset, self.watch)
+        return tools.GatedToolset(toolset, self.state)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
-        watch = self.watch
-        agent = watch.agent = await watch.run.astart_agent(
-            watch.target.name or "agent",
-            task=watch.task,
-            said=watch.said,
-            span=_tools.their_span("gen_ai.agent.call.id", ctx.run_id),
+        state = self.state
+        agent = state.agent = await state.run.astart_agent(
+            state.target.name or "agent",
+            task=state.task,
+            said=state.said,
+            span=tools.their_span("gen_ai.agent.call.id", ctx.run_id),
         )
         try:
-            with agent.inside(), watch.at("block"):
+            with agent.inside(), state.at("block"):
                 result: AgentRunResult[Any] = await handler()
         except BaseException as error:
             # A violation is marked on the span where it happened.
@@ -53,10 +53,10 @@ class Guarding(AbstractCapability[Any]):
         return result
 
     async def wrap_node_run(self, ctx: RunContext[Any], *, node: Any, handler: Any) -> Any:
-        with self.watch.at("hook"):
+        with self.state.at("hook"):
             result = await handler(node)
         if isinstance(result, End):
-            self.watch.run.check()
+            self.state.run.check()
             # Those that an output function returns are a delegate's, which has dealt with them.
             if isinstance(result.data.output, DeferredToolRequests) and not result.data.tool_name:
                 await self._pause(ctx, result.data.output)
@@ -66,22 +66,24 @@ class Guarding(AbstractCapability[Any]):
         # `run_stream` validates no external call, and a hook may defer a call ahead of the gate.
         for call in requests.calls:
             tool = ctx.tool_manager.get_tool_def(call.tool_name) if ctx.tool_manager else None
-            await _tools.clear_external(self.watch, call, tool)
-        self.watch.pause(ctx.messages)
+            await tools.clear_external(self.state, call, tool)
+        self.state.pause(ctx.messages)
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        self.watch.run.check()  # ahead of a compaction, which may call a model too
-        self.watch.gated.clear()  # some providers use an ID again
-        for name in hosted_tools(request_context):
-            self.watch.agent.cannot_gate(name)
+        self.state.gated.clear()  # some providers use an ID again
+        report_tools(self.state.agent, request_context)
         return request_context
+
+    # Before 2.64 a request has one attempt, and this is the last hook ahead of it.
+    if not hasattr(AbstractCapability, "prepare_model_request"):
+        before_model_request = prepare_model_request
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
-        check_receivers(self.watch.agent, request_context, response)
+        report_response(self.state.agent, request_context, response)
         return response
 
     async def wrap_tool_validate(
@@ -96,7 +98,7 @@ class Guarding(AbstractCapability[Any]):
         validated: dict[str, Any] = await handler(args)
         if tool_def.kind == "external":
             try:
-                await _tools.clear_external(self.watch, call, tool_def)
+                await tools.clear_external(self.state, call, tool_def)
             except ToolBlocked as error:
                 raise ToolFailed(str(error)) from error
         return validated
@@ -104,4 +106,4 @@ class Guarding(AbstractCapability[Any]):
     async def wrap_output_process(
         self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
     ) -> Any:
-        return await _tools.process_output(self.watch, output_context, output, handler)
+        return await tools.process_output(self.state, output_context, output, handler)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from typing import Any, Literal, NamedTuple
 
 from pydantic_ai.messages import ModelMessage, ModelRequest
 
 from hopguard import Guard
-from hopguard.adapters import AgentRun, Run, current_runs, holding
-from hopguard.adapters.pydantic_ai._messages import text_of, user_turns
-from hopguard.adapters.pydantic_ai._team import guards_of
+from hopguard.adapters import AgentRun, Frames, PatchedCall, Run
+from hopguard.adapters.pydantic_ai.messages import text_of, user_turns
+from hopguard.adapters.pydantic_ai.spec import ADAPTER
+from hopguard.adapters.pydantic_ai.team import guards_of
 
 _WORDS = "hopguard_request"  # in the metadata of a paused receiver's last request
 
@@ -20,24 +21,31 @@ _WORDS = "hopguard_request"  # in the metadata of a paused receiver's last reque
 Kind = Literal["call", "hook", "block"]
 
 
-class Spot(NamedTuple):
-    watch: Watch
+class PydanticFrame(NamedTuple):
+    state: PydanticRunState
     kind: Kind
     arguments: Any
 
 
-_SPOTS: ContextVar[Mapping[Guard, Spot]] = ContextVar("hopguard.pydantic_ai", default={})  # noqa: B039 - copied to change
+# An agent may be under several guards, and each has a frame of its own.
+GuardFrames = Mapping[Guard, PydanticFrame]
+_FRAMES = Frames[GuardFrames](ADAPTER)
 
 
-class Watch:
+def _frames() -> GuardFrames:
+    return _FRAMES.get() or {}
+
+
+class PydanticRunState:
     agent: AgentRun
 
-    def __init__(self, guard: Guard, target: Any, prompt: Any, options: dict[str, Any]) -> None:
+    def __init__(self, guard: Guard, target: Any, call: PatchedCall) -> None:
+        prompt, options = call["user_prompt"], call.kwargs
         self.target = target
         self.used = False
         self.gated: set[tuple[str | None, str]] = set()  # this step's cleared calls: ID and tool
         self.called_in = copy_context()
-        self.caller = _SPOTS.get().get(guard)
+        self.caller = _frames().get(guard)
         self.task = text_of(prompt)
 
         conversation = options.get("conversation")
@@ -60,11 +68,11 @@ class Watch:
         """A delegate's job is often not in its prompt, but in its caller's arguments or deps."""
         if self.caller is None:
             return None
-        deps = None if self._deps is self.caller.watch._deps else self._deps
+        deps = None if self._deps is self.caller.state._deps else self._deps
         return [prompt, self.caller.arguments, deps]
 
     def at(self, kind: Kind, arguments: Any = None) -> AbstractContextManager[None]:
-        return holding(_SPOTS, {**_SPOTS.get(), self.run.guard: Spot(self, kind, arguments)})
+        return _FRAMES.at({**_frames(), self.run.guard: PydanticFrame(self, kind, arguments)})
 
     def pause(self, history: Sequence[ModelMessage]) -> None:
         self.run.pause(history[-1].run_id)
@@ -76,28 +84,22 @@ class Watch:
             last.metadata = {**(last.metadata or {}), _WORDS: words}
 
 
-def running_calls() -> list[Spot]:
-    """Return, for each guard, the tool or the output's processing that this code is in."""
-    return [spot for spot in _SPOTS.get().values() if spot.kind == "call"]
-
-
-def watches_for(agent: Any, prompt: Any, options: dict[str, Any]) -> list[Watch]:
-    """Make a watch for each of the agent's guards, and for each of its caller's."""
-    spots, runs = _SPOTS.get(), current_runs()
-    for spot in spots.values():
+def states_for(agent: Any, call: PatchedCall) -> list[PydanticRunState]:
+    """Make a state for each of the agent's guards, and for each of its caller's."""
+    frames = _frames()
+    for frame in frames.values():
         # Pydantic AI keeps a run's context in the app's block, but a run started there is no
         # delegate, and may be another user's.
-        if spot.kind == "block" and spot.watch.run in runs:
-            return spot.watch.called_in.copy().run(watches_for, agent, prompt, options)
-    inherited = [guard for guard, spot in spots.items() if _delegates(spot)]
-    guards = dict.fromkeys([*inherited, *guards_of(agent)])
-    return [Watch(guard, agent, prompt, options) for guard in guards]
+        if frame.kind == "block" and frame.state.run.is_current():
+            return frame.state.called_in.copy().run(states_for, agent, call)
+    inherited = [guard for guard, frame in frames.items() if _delegates(frame)]
+    return [PydanticRunState(guard, agent, call) for guard in guards_of(agent, inherited)]
 
 
-def _delegates(spot: Spot) -> bool:
+def _delegates(frame: PydanticFrame) -> bool:
     """Whether an agent run from here is a delegate. One in a hook, such as a summariser, isn't."""
-    caller = spot.watch.caller
-    return spot.kind == "call" or (spot.kind == "block" and bool(caller and _delegates(caller)))
+    caller = frame.state.caller
+    return frame.kind == "call" or (frame.kind == "block" and bool(caller and _delegates(caller)))
 
 
 def _words(history: Sequence[ModelMessage], prompt: Any) -> list[str]:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from pydantic_ai.agent import WrapperAgent
 
 from hopguard import Guard
+from hopguard.adapters import mark, marks_of
+from hopguard.adapters.pydantic_ai.spec import ADAPTER
 
-_MARK = "_hopguard_guards"  # on the agent itself, so that a copy of it has it too
 _NAMES: WeakKeyDictionary[Guard, set[str]] = WeakKeyDictionary()
 # Pydantic AI puts "final_result_" before the name of an output function.
-_HAND_OFF = re.compile(r"(?:final_result_)?(?:hand_?off|transfer|delegate)_to_(.+)")
+HAND_OFF_PREFIXES = tuple(
+    f"{output}{verb}_to_"
+    for output in ("", "final_result_")
+    for verb in ("hand_off", "handoff", "transfer", "delegate")
+)
 
 
 def unwrap(agent: Any) -> Any:
@@ -24,19 +28,21 @@ def unwrap(agent: Any) -> Any:
 
 
 def enrol(agent: Any, guard: Guard) -> None:
-    if guard not in guards_of(agent):
-        setattr(agent, _MARK, (*guards_of(agent), guard))
+    mark(agent, guard, shared=True)
     _NAMES.setdefault(guard, set()).add(agent.name)
 
 
-def guards_of(agent: Any) -> tuple[Guard, ...]:
-    return getattr(agent, _MARK, ())
+def guards_of(agent: Any, inherited: Sequence[Guard] = ()) -> list[Guard]:
+    """Return the guards that the agent's caller has and then its own, or else the default."""
+    guards = list(dict.fromkeys([*inherited, *(known.guard for known in marks_of(agent))]))
+    default = None if guards else ADAPTER.guard_for(agent)
+    return guards if default is None else [default]
 
 
 def addressee(tool: str) -> str | None:
     """Return the "billing" of "hand_off_to_billing", whether or not there is such an agent."""
-    match = _HAND_OFF.fullmatch(tool)
-    return match[1] if match else None
+    prefix = next(filter(tool.startswith, HAND_OFF_PREFIXES), None)
+    return prefix and tool.removeprefix(prefix)
 
 
 def receivers(tools: Iterable[str], guard: Guard) -> list[str]:

@@ -19,9 +19,9 @@ from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 
 from hopguard import ConfigurationError, ToolBlocked
-from hopguard.adapters import ToolRun
-from hopguard.adapters.pydantic_ai._team import receivers
-from hopguard.adapters.pydantic_ai._watch import Watch, running_calls
+from hopguard.adapters import PatchedCall, ToolRun
+from hopguard.adapters.pydantic_ai.agents import GuardFrames, PydanticRunState
+from hopguard.adapters.pydantic_ai.team import receivers
 
 _CONTROL_FLOW = (ApprovalRequired, CallDeferred, ModelRetry, SkipToolExecution, ToolRetryError)
 _UNTYPED = ("any", "dict[str,any]")  # the validators of MCP tools and of `Tool.from_schema`
@@ -38,7 +38,7 @@ def their_span(attribute: str, value: str | None) -> trace.Span | None:
 class GatedToolset(WrapperToolset[Any]):
     """A toolset, since a tool hook would see the arguments before later hooks change them."""
 
-    watch: Watch
+    state: PydanticRunState
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -46,9 +46,9 @@ class GatedToolset(WrapperToolset[Any]):
         span = their_span("gen_ai.tool.call.id", ctx.tool_call_id)
         schema = _schema(tool, tool_args)
         try:
-            call = await self.watch.agent.acall_tool(name, tool_args, schema=schema, span=span)
-            self.watch.gated.add((ctx.tool_call_id, name))
-            with _running(self.watch, call, tool_args):
+            call = await self.state.agent.acall_tool(name, tool_args, schema=schema, span=span)
+            self.state.gated.add((ctx.tool_call_id, name))
+            with _running(self.state, call, tool_args):
                 return await super().call_tool(name, tool_args, ctx, tool)
         except ToolBlocked as error:
             raise ToolFailed(str(error)) from error  # unlike ModelRetry, it uses up no retry
@@ -66,8 +66,8 @@ def _schema(tool: ToolsetTool[Any], arguments: dict[str, Any]) -> Mapping[str, A
 
 
 @contextmanager
-def _running(watch: Watch, call: ToolRun, arguments: Any) -> Iterator[None]:
-    with call, watch.at("call", arguments):
+def _running(state: PydanticRunState, call: ToolRun, arguments: Any) -> Iterator[None]:
+    with call, state.at("call", arguments):
         try:
             yield
         except _CONTROL_FLOW:
@@ -75,43 +75,49 @@ def _running(watch: Watch, call: ToolRun, arguments: Any) -> Iterator[None]:
             raise
 
 
-async def clear_external(watch: Watch, call: ToolCallPart, tool: ToolDefinition | None) -> None:
+async def clear_external(
+    state: PydanticRunState, call: ToolCallPart, tool: ToolDefinition | None
+) -> None:
     """Gate a call that the app is to make after the run."""
-    if (key := (call.tool_call_id, call.tool_name)) not in watch.gated:
+    if (key := (call.tool_call_id, call.tool_name)) not in state.gated:
         schema = tool.parameters_json_schema if tool else None
-        (await watch.agent.acall_tool(call.tool_name, call.args or {}, schema=schema)).end()
-        watch.gated.add(key)
+        (await state.agent.acall_tool(call.tool_name, call.args or {}, schema=schema)).end()
+        state.gated.add(key)
 
 
 async def process_output(
-    watch: Watch, context: OutputContext, output: Any, handler: Callable[[Any], Awaitable[Any]]
+    state: PydanticRunState,
+    context: OutputContext,
+    output: Any,
+    handler: Callable[[Any], Awaitable[Any]],
 ) -> Any:
     """An output function is a tool, unless its name says that it hands off to an agent."""
-    name = _function_name(watch, context) if context.has_function else None
+    name = _function_name(state, context) if context.has_function else None
     try:
-        if name is None or receivers([name], watch.run.guard):
-            with watch.at("call", output):
+        if name is None or receivers([name], state.run.guard):
+            with state.at("call", output):
                 return await handler(output)
         span = their_span("gen_ai.tool.call.id", getattr(context.tool_call, "tool_call_id", None))
-        call = await watch.agent.acall_tool(name, _arguments(context, output), span=span)
-        with _running(watch, call, output):
+        call = await state.agent.acall_tool(name, _arguments(context, output), span=span)
+        with _running(state, call, output):
             return await handler(output)
     except ToolBlocked as error:
         raise ModelRetry(str(error)) from error
 
 
-async def run_choice(original: Callable[..., Any], action: Callable[[], Any], /) -> Any:
+async def run_choice(choice: PatchedCall, frames: GuardFrames) -> Any:
     """A `Choice` whose value is a function is an output function, also known by its key."""
+    action = choice["action"]
     function = action.func if isinstance(action, functools.partial) else action
     with ExitStack() as calls:
-        for watch, _, picked in running_calls():
+        for state, _, picked in (frame for frame in frames.values() if frame.kind == "call"):
             key = (picked,) if isinstance(picked, str) else ()
             own = getattr(function, "__name__", type(function).__name__)
             name = key[0] if key and own == "<lambda>" else own
-            if not receivers([name], watch.run.guard):
-                call = await watch.agent.acall_tool(name, _bound_arguments(action), aliases=key)
-                calls.enter_context(_running(watch, call, picked))
-        return await original(action)
+            if not receivers([name], state.run.guard):
+                call = await state.agent.acall_tool(name, _bound_arguments(action), aliases=key)
+                calls.enter_context(_running(state, call, picked))
+        return await choice.proceed()
 
 
 def _bound_arguments(action: Callable[[], Any]) -> dict[str, Any]:
@@ -125,22 +131,22 @@ def _bound_arguments(action: Callable[[], Any]) -> dict[str, Any]:
     return {**bound.arguments, **partial.keywords}
 
 
-def _function_name(watch: Watch, context: OutputContext) -> str | None:
+def _function_name(state: PydanticRunState, context: OutputContext) -> str | None:
     if context.tool_def and not context.tool_def.name.startswith("final_result"):
         return context.tool_def.name
     if context.function_name is None and context.object_def is not None:
         # A union under NativeOutput or PromptedOutput: no hook is told which one was picked.
         for option in context.object_def.json_schema["properties"]["result"]["anyOf"]:
-            _refuse_if_restricted(watch, option["properties"]["kind"]["const"])
+            _refuse_if_restricted(state, option["properties"]["kind"]["const"])
     return context.function_name
 
 
-def _refuse_if_restricted(watch: Watch, name: str) -> None:
+def _refuse_if_restricted(state: PydanticRunState, name: str) -> None:
     try:
-        watch.agent.cannot_gate(name)
+        state.agent.cannot_gate(name)
     except ConfigurationError:
         raise ConfigurationError(
-            f"A rule restricts the output {name!r} of {watch.agent.name!r}, but hopguard can't "
+            f"A rule restricts the output {name!r} of {state.agent.name!r}, but hopguard can't "
             "tell the members of a NativeOutput or PromptedOutput apart. Use ToolOutput for it."
         ) from None
 

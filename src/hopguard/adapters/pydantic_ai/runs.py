@@ -1,0 +1,117 @@
+"""Adds the guard's capability to each run. Agents outside any guard pass straight through."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import Any
+
+from pydantic_ai import Agent
+
+from hopguard import ConfigurationError, Guard
+from hopguard.adapters import PatchedCall, cannot_guard
+from hopguard.adapters.pydantic_ai.agents import PydanticRunState, states_for
+from hopguard.adapters.pydantic_ai.capability import GuardCapability
+from hopguard.adapters.pydantic_ai.team import enrol, guards_of, unwrap
+
+
+def attach(app: Any, guard: Guard) -> Any:
+    """Guard an agent, or each in a list, in place."""
+    agents = [unwrap(item) for item in (app if isinstance(app, (list, tuple)) else [app])]
+    for agent in agents:
+        if not isinstance(agent, Agent):
+            kind = f"class {agent.__name__}" if isinstance(agent, type) else type(agent).__name__
+            raise ConfigurationError(
+                f"For Pydantic AI, instrument an Agent or a list of them, not a {kind}."
+            )
+        if not agent.name:
+            # It would be named after a variable at its first run. In a loop over agents that is
+            # one name for all of them, and no hop between them would be counted.
+            raise ConfigurationError(
+                'Give each agent that you instrument a name: Agent(..., name="triage").'
+            )
+    for agent in agents:
+        enrol(agent, guard)
+    return app
+
+
+def start(call: PatchedCall) -> Any:
+    """For a method whose body runs only once this wrapper has returned."""
+    return call.proceed(**_prepare(call)[1])
+
+
+def name_and_start(call: PatchedCall) -> Any:
+    """For a method whose body runs at once, with this wrapper between it and its caller."""
+    _name_after_callers_variable(call)
+    return start(call)
+
+
+def iterate(call: PatchedCall) -> Any:
+    states, changes = _prepare(call)
+    block = call.proceed(**changes)
+    return _guarded(call.instance, states, block) if states else block
+
+
+def realtime(call: PatchedCall) -> Any:
+    _name_after_callers_variable(call)
+    for guard in guards_of(unwrap(call.instance)):
+        cannot_guard(
+            guard,
+            f"hopguard can't guard a realtime session of {call.instance.name!r}. Use an agent that "
+            "is not instrumented, put @guard.tool on its tools, and open a guard.request.",
+        )
+    return call.proceed()
+
+
+def _prepare(call: PatchedCall) -> tuple[list[PydanticRunState], dict[str, Any]]:
+    """Return a state for each of the run's guards, and the arguments that have to change."""
+    agent, given = unwrap(call.instance), list(call.kwargs.get("capabilities") or ())
+    ours = [item.state for item in given if isinstance(item, GuardCapability)]
+    if ours and all(state.target is agent and not state.used for state in ours):
+        return ours, {}  # the method that called this one has added them
+    states = states_for(agent, call)
+    if not (ours or states):
+        return [], {}
+    theirs = [item for item in given if not isinstance(item, GuardCapability)]
+    return states, {"capabilities": [*theirs, *map(GuardCapability, states)]}
+
+
+def _name_after_callers_variable(call: PatchedCall) -> None:
+    """Give an unnamed agent the name that it gets where no wrapper hides the method's caller.
+
+    Pydantic AI then looks for the agent in `PatchedCall.proceed`, which has no variable for it.
+    """
+    if call.instance.name is None and call.kwargs.get("infer_name", True):
+        outermost = sys._getframe(1)
+        while (caller := outermost.f_back) and _is_ours(caller.f_globals.get("__name__")):
+            outermost = caller
+        call.instance._infer_name(outermost)
+
+
+def _is_ours(module: object) -> bool:
+    return str(module).startswith("hopguard.adapters.")
+
+
+@asynccontextmanager
+async def _guarded(self: Any, states: list[PydanticRunState], block: Any) -> AsyncIterator[Any]:
+    """The agent must be called ``self``: Pydantic AI skips such a frame when it names an agent."""
+    with ExitStack() as stack:
+        for state in states:
+            stack.enter_context(_opened(state))
+        async with block as agent_run:
+            yield agent_run
+
+
+@contextmanager
+def _opened(state: PydanticRunState) -> Iterator[None]:
+    state.used = True
+    state.run.open(hold=True)
+    try:
+        state.run.recall(state.words[:-1])
+        with state.run.inside():
+            yield
+    except BaseException as error:
+        state.run.close(error)
+        raise
+    state.run.close()
