@@ -75,7 +75,7 @@ with pytest.raises(hopguard.ConfigurationError) as caught:
     hopguard.instrument(Agent(instructions="Help."), hopguard.Guard(max_hops=3))
 print(caught.value)
 """
-    assert "lacks Agent._execute_tool_impl" in pages.run([sys.executable, "-c", program], tmp_path)
+    assert "has no Agent._execute_tool_impl" in pages.run([sys.executable, "-c", program], tmp_path)
 
 
 def test_the_example(tmp_path):
