@@ -18,8 +18,8 @@ __tracebackhide__ = True
 class CapturedChain:
     """One request. Each assertion draws it on failing."""
 
-    def __init__(self, request: OpenRequest, capture: Capture) -> None:
-        self._request = request
+    def __init__(self, session: OpenRequest, capture: Capture) -> None:
+        self._request = session
         self._capture = capture
         self.handoffs: list[tuple[str, str]] = []
         """The sender and receiver of each hop that was made, on any branch."""
