@@ -104,6 +104,7 @@ def test_appends_reach_the_callers_list_at_once_and_our_additions_do_not():
     assert history == [TASK, *map(assistant, "1234")]
 
 
+LEFT_OUT = user("(Part of this conversation was left out here.)")
 RESPONSES = [
     {"type": "reasoning"},
     {"type": "function_call", "call_id": "3"},
@@ -115,10 +116,10 @@ RESPONSES = [
     ("history", "expected"),
     [
         (filters.remove_system, [ASK, CALL, RESULT, USE, USED, *RESPONSES]),
-        (filters.remove_tools, [SYSTEM, ASK, {**USE, "content": USE["content"][:1]}]),
-        (filters.keep_last(6), [ASK, USE, USED, *RESPONSES]),
-        (filters.keep_last(4), [ASK, *RESPONSES]),
-        (filters.keep_last(0), [ASK]),
+        (filters.remove_tools, [SYSTEM, ASK, {**USE, "content": USE["content"][:1]}, LEFT_OUT]),
+        (filters.keep_last(6), [SYSTEM, ASK, USE, USED, *RESPONSES]),
+        (filters.keep_last(4), [SYSTEM, ASK, *RESPONSES]),
+        (filters.keep_last(0), [SYSTEM, ASK]),
         (lambda messages: [m for m in messages if m.get("role") != "assistant"][:4], [SYSTEM, ASK]),
     ],
 )

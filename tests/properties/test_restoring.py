@@ -36,6 +36,11 @@ def is_within(part, whole):
     return all(item in rest for item in part)
 
 
+def plain(text):
+    """A copy counts whatever its outer white space and its line endings."""
+    return text.strip().replace("\r\n", "\n").replace("\r", "\n")
+
+
 def tagged(turns):
     """Make each turn one that no other text holds, so that its copies can be counted."""
     return [f"<turn {n}>{turn}</turn {n}>" for n, turn in enumerate(turns)]
@@ -44,7 +49,7 @@ def tagged(turns):
 @given(anything, words, st.lists(words, max_size=3), rules)
 def test_a_text_loses_nothing_and_is_restored_only_once(task, text, earlier, constraints):
     first, *later = pass_along(task, text, earlier=earlier, constraints=constraints, hops=4)
-    assert all(turn in first for turn in [*earlier, text])
+    assert all(plain(turn) in plain(first) for turn in [*earlier, text])
     assert all(f"- {constraint.id}:" in first for constraint in constraints)
     assert is_within(task, first)
     assert later == [first] * 3

@@ -27,6 +27,7 @@ from hopguard._runtime.entry import RequestEntry
 from hopguard._runtime.request import outside, report_no_request
 from hopguard.core import messages
 from hopguard.core.errors import ConfigurationError
+from hopguard.core.formats.base import field
 from hopguard.core.handoffs import as_handoff, as_name
 from hopguard.core.policy import AgentRules, agent_rules, callback, require
 from hopguard.core.records import Handoff
@@ -76,7 +77,10 @@ class DecoratedAgent:
             self.name = signatures.name_of(fn) if name is None else name
         else:
             self._take_name_from(name_from, name)
-        if config.policy.verbatim_for(self.name, self.rules) == "require" and self.prompt is None:
+        if (
+            config.policy.reading(self.name, self.rules).verbatim == "require"
+            and self.prompt is None
+        ):
             raise ConfigurationError(
                 f'verbatim="require" has no prompt to read in {self.name or name_from!r}. Name its '
                 'parameter with prompt=, or give this agent verbatim="off".'
@@ -102,6 +106,7 @@ class DecoratedAgent:
     def register(self, catalog: AgentCatalog) -> None:
         """Make the agent known. Its limits hold for its name; the rest stay with this function."""
         config = self.config
+        config.policy.allow_for(self.rules)
         if self._name_from is None:
             rules, known = self.rules, config.policy.rules(self.name)
             config.policy.declare(
@@ -116,6 +121,7 @@ class DecoratedAgent:
                     or known.description
                     or signatures.doc_of(self.fn),
                 ),
+                exact=True,
             )
         namesakes = catalog.setdefault(self.name, [])
         same = [
@@ -150,7 +156,7 @@ class DecoratedAgent:
         value = self.fn if slot is None else slot.get(args, kwargs)
         holder = "this call"
         for part in rest:
-            holder, value = f"its {type(value).__name__}", messages.field(value, part)
+            holder, value = f"its {type(value).__name__}", field(value, part)
         if value is ABSENT or (rest and value is None):
             path = ".".join([slot.name if slot else "self", *rest])
             raise ConfigurationError(f"name_from={path!r} found no name in {holder}.")
@@ -249,7 +255,7 @@ class AgentCall(GuardedCall, AgentStart):
             inside = Scope(request, active.turn.body, owner(), False, _UNMOVED)
             self.scopes = {**self.scopes, decorated.config: inside}
         if prompt is not ABSENT:
-            restored = active.read(prompt)
+            restored = active.read(prompt).prompt
             if decorated.prompt is not None and restored is not prompt:
                 if isinstance(prompt, list):
                     restored = messages.Relay(restored, prompt)
@@ -257,6 +263,7 @@ class AgentCall(GuardedCall, AgentStart):
                     restored = tuple(restored)
                 self.args, self.kwargs = decorated.prompt.put(self.args, self.kwargs, restored)
         if decorated.visible is not None:
+            request.ledger.note_shared(words=True)
             self.args, self.kwargs = decorated.with_package(self.args, self.kwargs, active.package)
         self.trace_context = active.trace_context
 
@@ -271,7 +278,8 @@ class AgentCall(GuardedCall, AgentStart):
                 if handle is not None:
                     handle.end(request.ledger.tripped)
         *earlier, text = messages.user_turns(prompt) or [""]
-        entry = RequestEntry(config, text, earlier, join=False, scopes=self.scopes)
+        entry = RequestEntry(config, text, earlier, join=False, found=True, scopes=self.scopes)
+        entry.messages = prompt if messages.is_chat(prompt) else ()
         entry.trace_context = self.trace_context
         entry.begin()
         self._entry, self.trace_context = entry, entry.trace_context

@@ -54,7 +54,7 @@ def _tools(policy: Policy, tools: set[str]) -> Iterator[Finding]:
         if pattern is not None and unmatched(pattern):
             message = f"Constraint {id_} forbids {pattern!r}, which matches no tool."
             yield Finding("unmatched_tool", id_, message)
-    for name, rules in policy.declared.items():
+    for name, rules in {**policy.globs, **policy.declared}.items():
         for pattern in filter(unmatched, rules.tools or ()):
             message = f"Agent {name!r} may call {pattern!r}, which matches no tool."
             yield Finding("unmatched_tool", name, message)
@@ -62,8 +62,12 @@ def _tools(policy: Policy, tools: set[str]) -> Iterator[Finding]:
 
 def _routes(policy: Policy, fallback: str | None) -> Iterator[Finding]:
     names = policy.names()
-    teams = {f"team:{rules.team}" for rules in policy.declared.values() if rules.team}
-    for name, rules in policy.declared.items():
+    teams = {
+        f"team:{rules.team}"
+        for rules in (*policy.declared.values(), *policy.globs.values())
+        if rules.team
+    }
+    for name, rules in {**policy.globs, **policy.declared}.items():
         for pattern in rules.hands_to or ():
             targets = [other for other in names if matches(other, [pattern])]
             if not targets and not policy.knows(pattern):
@@ -84,7 +88,7 @@ def _routes(policy: Policy, fallback: str | None) -> Iterator[Finding]:
 def _prompts(policy: Policy, catalog: AgentCatalog) -> Iterator[Finding]:
     for name, namesakes in catalog.items():
         for decorated in namesakes:
-            if decorated.prompt is None and policy.verbatim_for(name, decorated.rules) != "off":
+            if decorated.prompt is None and policy.reading(name, decorated.rules).verbatim != "off":
                 subject = name or getattr(decorated.fn, "__name__", "name_from")
                 message = (
                     f"Agent {subject!r} has no prompt to check. Name its parameter with prompt=, "

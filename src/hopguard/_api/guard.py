@@ -22,9 +22,9 @@ from hopguard._runtime.entry import RequestEntry
 from hopguard.core import policy as rules
 from hopguard.core.constraints import compile_rules, copies
 from hopguard.core.errors import Mode, Violation
-from hopguard.core.ledger import check_words
-from hopguard.core.policy import AgentOptions, Policy, Verbatim
+from hopguard.core.policy import AgentOptions, Layout, Policy, Verbatim
 from hopguard.core.records import ApprovalRequest, Constraint, ConstraintLike, HandoffPackage
+from hopguard.core.words import check_words
 from hopguard.telemetry._spans import Providers
 
 if TYPE_CHECKING:
@@ -54,6 +54,10 @@ class Guard:
         agents: Iterable[str] = (),
         mode: Mode = "enforce",
         verbatim: Verbatim = "restore",
+        earlier_turns: int | None = None,
+        attachments: bool = False,
+        layout: Layout = "separate",
+        redact: Callable[[str], str] | None = None,
         require_request: bool = True,
         propagate: bool = True,
         before_handoff: Callable[[HandoffPackage], object] | None = None,
@@ -74,7 +78,7 @@ class Guard:
             "on_violation": on_violation,
             "router": router,
         }
-        for option, function in callbacks.items():
+        for option, function in {**callbacks, "redact": redact}.items():
             rules.callback(option, function)
             # An async veto that nobody awaits would let every handoff through.
             plain = function is None or kind_of(function) == "plain"
@@ -94,6 +98,10 @@ class Guard:
                 agents=agents,
                 mode=mode,
                 verbatim=verbatim,
+                earlier_turns=earlier_turns,
+                attachments=attachments,
+                layout=layout,
+                redact=redact,
             ),
             providers=Providers(tracer_provider, meter_provider),
             require_request=require_request,
@@ -195,7 +203,7 @@ class Guard:
         return _decorate(fn, lambda function, _: DecoratedWorkflow(self._config, function, prompt))
 
     def declare(self, name: str, **options: Unpack[AgentOptions]) -> None:
-        """Give rules to an agent that no decorator names, such as a framework's."""
+        """Give rules to an agent that no decorator names, or to all that a glob matches."""
         self._config.policy.declare(name, rules.agent_rules(options))
 
     def request(

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from hopguard.core.errors import ConfigurationError, Mode
-from hopguard.core.policy import Verbatim
+from hopguard.core.policy import Layout, Verbatim
 from hopguard.core.records import Constraint
 
 if sys.version_info >= (3, 11):
@@ -24,6 +24,11 @@ else:
     import tomli as tomllib
 
 MAX_BYTES = 10_000_000
+_ATTACHMENTS = "Whether the request's images and files are restored with its words."
+_EarlierTurns = Annotated[
+    Annotated[int, Field(ge=0)] | None,
+    Field(description="How many of the user's earlier turns are restored."),
+]
 
 
 class _Declares(Protocol):
@@ -48,6 +53,8 @@ class AgentTable(_Table):
     team: str | None = None
     description: str | None = None
     verbatim: Verbatim | None = None
+    earlier_turns: _EarlierTurns = None
+    attachments: bool | None = Field(None, description=_ATTACHMENTS)
 
 
 class PolicyFile(_Table):
@@ -65,6 +72,9 @@ class PolicyFile(_Table):
     )
     mode: Mode = "enforce"
     verbatim: Verbatim = "restore"
+    earlier_turns: _EarlierTurns = None
+    attachments: bool = Field(False, description=_ATTACHMENTS)
+    layout: Layout = Field("separate", description="Where restored text goes, under decorators.")
     require_request: bool = True
     propagate: bool = True
     approval_timeout: float = Field(300, gt=0, description="Seconds to wait for the approver.")

@@ -40,7 +40,8 @@ class DecoratedWorkflow:
                 f"messages, not {type(prompt).__name__}. Use guard.request(text) in the body."
             )
         *earlier, text = user_turns(prompt) or [""]
-        entry = RequestEntry(self.config, text, earlier, join=True)
+        entry = RequestEntry(self.config, text, earlier, join=True, found=True)
+        entry.messages = () if isinstance(prompt, str) else prompt
         return self._run(WorkflowCall(entry, args, kwargs), self.fn)
 
 

@@ -86,6 +86,7 @@ class OutgoingCall:
         self._position = position
         self._at = envelope.branch_state(request.ledger, position)
         self.data = pack(request, self._at, inside=True)
+        request.ledger.note_shared(words=True)
 
     @classmethod
     def here(cls, config: GuardConfig) -> OutgoingCall | None:

@@ -15,10 +15,11 @@ from hopguard.core import carried, prompts
 from hopguard.core.errors import Violation
 from hopguard.core.handoffs import copy_containers
 from hopguard.core.policy import NO_RULES
+from hopguard.core.prompts import BARE, Delivery, Review
 from hopguard.core.records import Handoff, HandoffPackage
 from hopguard.core.turns import AgentStart, AgentTurn, CallPosition, Hop, PendingHandoff
 from hopguard.telemetry import _names as names
-from hopguard.telemetry._failures import log_failure
+from hopguard.telemetry._failures import log_failure, logger
 
 
 class AgentProbe:
@@ -43,6 +44,7 @@ class ActiveAgent:
     __slots__ = (
         "_package",
         "_verbatim",
+        "_would_add",
         "echoes",
         "handle",
         "hop",
@@ -67,6 +69,7 @@ class ActiveAgent:
         self.wrapped = False  # a framework's agent, whose decorated function is running
         self._package: HandoffPackage | None = None
         self._verbatim = "unchecked"
+        self._would_add = 0, False  # characters, and whether the user's words are among them
         self.echoes = turn.own.echo or request.config.policy.rules(turn.agent).echo
         self.handle = request.recorder.agent(turn, parent, span)
         if violations:
@@ -79,7 +82,7 @@ class ActiveAgent:
 
     @property
     def package(self) -> HandoffPackage:
-        if self._package is None:
+        if self._package is None or not self.turn.ended:
             self._package = self.request.ledger.package_of(self.turn)
         return self._package
 
@@ -87,18 +90,35 @@ class ActiveAgent:
     def trace_context(self) -> Context | None:
         return self.handle.context if self.handle else None
 
-    def read(self, prompt: Any, instructions: str = "", received: int | None = None) -> Any:
+    def read(self, prompt: Any, delivery: Delivery = BARE) -> Review:
         """Check what the agent is about to read, and return what it is to read instead."""
         for probe in AGENT_PROBES:
             prompt = probe.prompt(self, prompt)
-        seen, status, violations = prompts.review(
-            self.request.ledger, self.turn, prompt, instructions, received
-        )
-        if self._verbatim in ("unchecked", "present") and status != "unchecked":
-            self._verbatim = status
-        if violations:
-            self.request.report(violations, self.handle)
-        return seen
+        request = self.request
+        observing = request.config.policy.mode == "observe"
+        try:
+            review = prompts.review(request.ledger, self.turn, prompt, delivery)
+        except Exception as error:
+            if not observing:
+                raise
+            log_failure("Reading a prompt", error)
+            return Review(prompt, delivery.instructions, "unchecked")
+        if self._verbatim in ("unchecked", "present") and review.status != "unchecked":
+            self._verbatim = review.status
+        if observing:
+            self._would_add = (
+                self._would_add[0] + review.added,
+                self._would_add[1] or review.added_words,
+            )
+        if review.lost_attachments:
+            logger.warning(
+                "attachments=True, but %r reads another message format than the request came in, "
+                "so it gets only the words.",
+                self.turn.agent,
+            )
+        if review.violations:
+            request.report(review.violations, self.handle)
+        return review
 
     def echo(self) -> None:
         if (echo := self.echoes) and self.turn.constraints.carried:
@@ -151,8 +171,8 @@ class ActiveAgent:
             self.request.ledger.package(self.turn),
             sender=self.turn.agent,
             receiver="",
-            reason=handoff.reason or "",
-            task=handoff.task or "",
+            reason=self.request.ledger.words.scrub(handoff.reason or ""),
+            task=self.request.ledger.words.scrub(handoff.task or ""),
             context=copy_containers(handoff.context or {}),
             hop=self.turn.node.hop + 1,
             input=None,
@@ -164,6 +184,9 @@ class ActiveAgent:
             self.request.ledger.end(self.turn, failed=failed)
             if self.handle is not None:
                 self.handle.set(names.VERBATIM, self._verbatim)
+                if self.request.config.policy.mode == "observe":
+                    self.handle.set(names.WOULD_ADD, self._would_add[0])
+                    self.handle.set(names.WOULD_ADD_WORDS, self._would_add[1])
                 self.handle.end(error)
 
 

@@ -177,4 +177,7 @@ def current() -> HandoffPackage | None:
     if not found:
         return None
     turn, scope = max(found, key=lambda pair: pair[0].position.order)
-    return None if turn.ended else scope.request.ledger.package_of(turn)
+    if turn.ended:
+        return None
+    scope.request.ledger.note_shared(words=True)
+    return scope.request.ledger.package_of(turn)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from opentelemetry import context as otel
 from opentelemetry.trace import Span
@@ -22,8 +23,11 @@ from hopguard._runtime.forks import end_in_children
 from hopguard._runtime.request import REQUEST_PROBES, OpenRequest
 from hopguard._runtime.thread_pools import patch_thread_pools
 from hopguard.core.constraints import Rule
-from hopguard.core.ledger import Ledger, check_words
+from hopguard.core.formats.detect import ANY_FORMAT
+from hopguard.core.ledger import Ledger
+from hopguard.core.prompts import take_attachments
 from hopguard.core.turns import AgentTurn, Branch, CallPosition
+from hopguard.core.words import check_words
 
 
 class RequestEntry:
@@ -31,6 +35,7 @@ class RequestEntry:
 
     request: OpenRequest
     branch: Branch
+    messages: Sequence[Any] = ()  # those that the words were found in, for their attachments
 
     def __init__(
         self,
@@ -41,11 +46,13 @@ class RequestEntry:
         conversation_id: str | None = None,
         *,
         join: bool,
+        found: bool = False,
         scopes: Scopes | None = None,
     ) -> None:
         self.config = config
         self.text = text
         self.earlier = check_words(text, earlier)
+        self.found = found  # the guard read the words from a history, and the app didn't pick them
         self.rules = rules
         self.conversation_id = None if conversation_id is None else str(conversation_id)
         self.trace_context: otel.Context | None = otel.get_current()
@@ -67,12 +74,19 @@ class RequestEntry:
     def joins(self) -> OpenRequest | None:
         return self.outer.request if self.outer and self.position else None
 
+    def is_the_users(self) -> bool:
+        """Once begun: whether its input is the user's own message, and not an agent's task."""
+        return (
+            self.text in self.request.ledger.words.request.versions and self.branch.within is None
+        )
+
     def _is_for(self, request: OpenRequest) -> bool:
         """Whether this, on another branch, is the same user's work and not a worker's next job."""
-        ledger = request.ledger
+        words = request.ledger.words  # as they came, since two users' texts may redact alike
+        earlier = tuple(turn.original for turn in words.earlier)
         return request.sticky or (
-            self.text == ledger.text
-            and (not self.earlier or not ledger.earlier or self.earlier == ledger.earlier)
+            self.text == words.request.original
+            and (not self.earlier or not earlier or self.earlier == earlier)
             and len({self.conversation_id, request.conversation_id} - {None}) < 2
         )
 
@@ -94,7 +108,10 @@ class RequestEntry:
             self.branch = self.request.ledger.open_branch(self.position)
         else:
             self.position, self.home = None, True
-            self._start(ledger or Ledger(self.config.policy, self.text, self.earlier), span)
+            ledger = ledger or Ledger(self.config.policy, self.text, self.earlier, found=self.found)
+            self._start(ledger, span)
+        if self.messages and self.is_the_users():
+            take_attachments(self.request.ledger, self.messages, ANY_FORMAT)
         scope = Scope(self.request, self.branch, owner(), self.home, locator=locator)
         self.scopes = {**self.scopes, self.config: scope}
 

@@ -1,4 +1,4 @@
-"""What a guard remembers of a run that waits for a human: counts and names, none of its text."""
+"""What a guard remembers of a run that waits for a human: its counts, path and constraints."""
 
 from __future__ import annotations
 
@@ -64,6 +64,10 @@ class Pause(NamedTuple):
     agents: list[PausedAgent]
     total: int
     constraints: ConstraintSet
+    edits: dict[
+        bytes | None, str
+    ]  # the app's edits of the user's words, by a hash of each original
+    withheld_from: frozenset[str]
 
 
 class PauseStore:
@@ -73,18 +77,30 @@ class PauseStore:
         # A run that joined a request may be resumed with its own words, or with the request's.
         self._by_run: Recent[Pause] = new_store()
         self._by_request: Recent[Pause] = new_store()
+        self._by_shown: Recent[Pause] = new_store()  # as redacted or edited, which an app may store
 
     def keep(self, ledger: Ledger, key: Hashable, text: str, agents: list[PausedAgent]) -> None:
-        pause = Pause(agents, ledger.total, ledger.constraints)
+        pause = Pause(
+            agents,
+            ledger.total,
+            ledger.constraints,
+            ledger.words.edits(),
+            frozenset(ledger.words.withheld_from),
+        )
         self._by_run.put((key, fingerprint(text)), pause)
-        self._by_request.put((key, fingerprint(ledger.text)), pause)
+        self._by_request.put((key, fingerprint(ledger.words.request.original)), pause)
+        self._by_shown.put((key, fingerprint(ledger.text)), pause)
 
     def take(self, ledger: Ledger, key: Hashable, text: str) -> list[PausedAgent]:
         """The pause is left in place: a resume that fails may be tried again."""
         wanted = key, fingerprint(text)
-        pause = self._by_run.get(wanted) or self._by_request.get(wanted)
+        pause = (
+            self._by_run.get(wanted) or self._by_request.get(wanted) or self._by_shown.get(wanted)
+        )
         if pause is None:
             return []
         ledger.tighten(pause.constraints.rules)
+        ledger.words.apply_edits(pause.edits)
+        ledger.words.withheld_from.update(pause.withheld_from)
         ledger.catch_up(total=pause.total)
         return list(pause.agents)

@@ -2,7 +2,14 @@
 
 from hopguard._runtime.pauses import Recent
 from hopguard.adapters._kit.frames import Frames, holding
-from hopguard.adapters._kit.handles import AgentRun, Run, ToolRun, current_runs, current_tools
+from hopguard.adapters._kit.handles import (
+    AgentRun,
+    ModelInput,
+    Run,
+    ToolRun,
+    current_runs,
+    current_tools,
+)
 from hopguard.adapters._kit.marks import (
     cannot_guard,
     copy_marks,
@@ -15,13 +22,18 @@ from hopguard.adapters._kit.patching import PatchedCall, patch, require
 from hopguard.adapters._kit.pauses import PauseNotes
 from hopguard.adapters._kit.spec import Adapter, Patch, made_by
 from hopguard.adapters._kit.streams import arelay, relay
+from hopguard.core.caches import CacheScope
+from hopguard.core.hooks import HookPass
 from hopguard.core.messages import user_turns
 
 __all__ = [
     "Adapter",
     "AgentRun",
+    "CacheScope",
     "Frames",
+    "HookPass",
     "HostedTool",
+    "ModelInput",
     "Patch",
     "PatchedCall",
     "PauseNotes",

@@ -15,12 +15,15 @@ from hopguard.core.errors import (
     quote,
 )
 from hopguard.core.verbatim import locate
+from hopguard.core.words import UserWords
 
 _FIX = "Pass on hopguard.current().constraints unchanged, or leave `constraints` out."
 
 
-def check_request(carried: object, text: str, who: str) -> Iterator[Violation]:
-    if carried is not None and carried != text:
+def check_request(
+    carried: object, words: UserWords, stand_in: str, who: str
+) -> Iterator[Violation]:
+    if carried is not None and not words.is_request(carried, stand_in):
         yield RequestAltered(
             f"{who} carries a `request` that differs from the user's words. Pass on "
             "hopguard.current().request unchanged, and put a narrower job in `task`."

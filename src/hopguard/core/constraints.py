@@ -22,6 +22,10 @@ _CACHED_TOOLS = 4096  # a model can make up tool names without end
 _DEFAULTS = {n: f.default for n, f in Constraint.model_fields.items() if not f.is_required()}
 
 
+def is_glob(name: str) -> bool:
+    return any(char in name for char in "*?[")
+
+
 def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
@@ -152,7 +156,7 @@ class ConstraintSet:
         for rule in self._own:
             if (forbids := rule.constraint.forbids) is None:
                 continue
-            if any(char in forbids for char in "*?["):
+            if is_glob(forbids):
                 globs.append((forbids, rule))
             else:
                 names.setdefault(forbids, []).append(rule)
@@ -174,6 +178,14 @@ class ConstraintSet:
     @lazy
     def rendered(self) -> str:
         return render_constraints([describe(rule.constraint) for rule in self.carried])
+
+    @lazy
+    def rendered_apart(self) -> tuple[str, str]:
+        """The guard's constraints, and then the request's own, which may quote the user."""
+        if self._base is None:
+            return self.rendered, ""
+        own = [describe(rule.constraint) for rule in self.carried[len(self._base.carried) :]]
+        return self._base.rendered, render_constraints(own)
 
 
 def copies(rules: Iterable[Rule]) -> tuple[Constraint, ...]:

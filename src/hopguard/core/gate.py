@@ -71,7 +71,9 @@ def is_free(ledger: Ledger, turn: AgentTurn | None, tool: str) -> bool:
     """Whether no rule has anything to say of this call, as with most."""
     if ledger.constraints.naming(tool):
         return False
-    return turn is None or (turn.own.tools is None and turn.agent not in ledger.policy.tooled)
+    return turn is None or (
+        turn.own.tools is None and ledger.policy.of(turn.agent).rules.tools is None
+    )
 
 
 def judge(
@@ -83,7 +85,7 @@ def judge(
 ) -> Verdict:
     verdict = Verdict(tool, turn, ledger.policy.mode, aliases)
     if turn is not None:
-        _check_allowed(verdict, turn, ledger.policy.rules(turn.agent).tools, turn.own.tools)
+        _check_allowed(verdict, turn, ledger.policy.limits_on(turn.agent, "tools", turn.own))
     named = {id(rule): rule for name in verdict.names for rule in ledger.constraints.naming(name)}
     for rule in named.values():
         constraint = rule.constraint
@@ -117,7 +119,7 @@ def check_ungated(
     """
     verdict = Verdict(tool, turn, ledger.policy.mode, aliases)
     if acts:
-        _check_allowed(verdict, turn, ledger.policy.rules(turn.agent).tools, turn.own.tools)
+        _check_allowed(verdict, turn, ledger.policy.limits_on(turn.agent, "tools", turn.own))
     rules = (rule for name in verdict.names for rule in ledger.constraints.naming(name))
     named = any(rule.constraint.mode == "enforce" for rule in rules)
     if (named or verdict.violations) and ledger.policy.mode == "enforce":
@@ -127,9 +129,9 @@ def check_ungated(
         )
 
 
-def _check_allowed(verdict: Verdict, turn: AgentTurn, *lists: tuple[str, ...] | None) -> None:
+def _check_allowed(verdict: Verdict, turn: AgentTurn, lists: list[tuple[str, ...]]) -> None:
     for allowed in lists:
-        if allowed is not None and not any(matches(name, allowed) for name in verdict.names):
+        if not any(matches(name, allowed) for name in verdict.names):
             message = (
                 f"{quote(turn.agent)} may not call the tool {quote(verdict.tool)}: its tools are "
                 f"{', '.join(allowed) or 'none'}. "

@@ -11,7 +11,7 @@ from enum import Enum
 from typing import Any
 
 from hopguard.core.errors import ConfigurationError
-from hopguard.core.messages import field
+from hopguard.core.formats.base import field
 from hopguard.core.records import Handoff
 from hopguard.core.turns import AgentStart, Branch, CallPosition, PendingHandoff, Waiting
 from hopguard.core.verbatim import find

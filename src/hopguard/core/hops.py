@@ -56,17 +56,17 @@ def check_route(hop: Hop, policy: Policy) -> Iterator[Violation]:
         yield HandoffRefused(f"{_who(hop)} is refused: the fallback agent can't hand off.")
         return
     # A fixed step is the author's choice, not the sender's.
-    for routes in () if hop.fixed else (policy.rules(sender.agent).hands_to, sender.own.hands_to):
-        if routes is not None and not matches(receiver, routes):
+    for routes in () if hop.fixed else policy.limits_on(sender.agent, "hands_to", sender.own):
+        if not matches(receiver, routes):
             yield HandoffRefused(
                 f"{_who(hop)} is refused: {sender.agent!r} may hand to "
                 f"{', '.join(routes) or 'nobody'}. To allow it, add it to that agent's `hands_to`."
             )
             return
-    if not policy.accepts(receiver, sender.agent):
+    if (wanted := policy.refusing(receiver, sender.agent)) is not None:
         yield HandoffRefused(
             f"{_who(hop)} is refused: {receiver!r} accepts "
-            f"{', '.join(map(repr, policy.rules(receiver).accepts or ['none']))}. "
+            f"{', '.join(map(repr, wanted or ['none']))}. "
             "To allow it, change its `accepts` or the sender's `team`."
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from hopguard.core import carried, handoffs, hops
 from hopguard.core.constraints import Rule, copies
-from hopguard.core.errors import ConfigurationError, ToolBlocked, Violation
+from hopguard.core.errors import ToolBlocked, Violation
 from hopguard.core.paths import PathNode, Repeats
 from hopguard.core.policy import AgentRules, Policy
 from hopguard.core.records import Handoff, HandoffPackage
@@ -23,8 +23,7 @@ from hopguard.core.turns import (
     PendingHandoff,
     Waiting,
 )
-
-MAX_CHARACTERS = 1_000_000
+from hopguard.core.words import UserTurn, UserWords
 
 
 class Ledger:
@@ -35,11 +34,14 @@ class Ledger:
     if it should.
     """
 
-    def __init__(self, policy: Policy, text: str, earlier: Iterable[str] = ()) -> None:
+    def __init__(
+        self, policy: Policy, text: str, earlier: Iterable[str] = (), *, found: bool = False
+    ) -> None:
         self.policy = policy
-        self.text = text
-        self.earlier: tuple[str, ...] = ()
-        self.recall(earlier)
+        self.words = UserWords(text, earlier, policy.redact, found=found)
+        # How often a prompt or a service was given constraints, and the user's words.
+        self.shared = (0, 0)
+        self._anchors: dict[str, dict[int, tuple[int, str]]] = {}
         self.constraints = policy.constraints
         self.limits = policy.limits
         self.trace_id: str | None = None
@@ -56,15 +58,29 @@ class Ledger:
         self._edges: dict[tuple[str, str], int] = {}
         self.observed: set[str] = set()
 
-    def recall(self, earlier: Iterable[str]) -> None:
-        """Take the user's previous turns, unless some are already known."""
-        if not self.earlier:
-            self.earlier = check_words(self.text, earlier)
-            self.words = [turn for turn in (*self.earlier, self.text) if turn.strip()]
+    @property
+    def text(self) -> str:
+        return self.words.request.text
 
     def asked(self, turn: AgentTurn | None) -> str:
         """The words that ``turn`` works for: the user's, or those that stand for them."""
-        return self.text or (turn.message.stand_in if turn else "")
+        return self.words.asked(turn.message.stand_in if turn else "").text
+
+    def restorable(self, turn: AgentTurn | None) -> list[UserTurn]:
+        """Return every turn that some agent may get back, the request last."""
+        words, policy = self.words, self.policy
+        request = words.asked(turn.message.stand_in if turn else "")
+        usual = words.background(request, policy.default_reading.earlier_turns)
+        return [*max(usual, words.background(request, policy.most_earlier_turns), key=len), request]
+
+    def note_shared(self, *, words: bool) -> None:
+        """Something got the constraints, or the ``words`` too, so its result is not everyone's."""
+        with self.lock:
+            self.shared = self.shared[0] + 1, self.shared[1] + words
+
+    def anchors_of(self, agent: str) -> dict[int, tuple[int, str]]:
+        """Where each turn went in the agent's last prompt, so that its next one starts the same."""
+        return self._anchors.setdefault(agent, {})
 
     def tighten(self, rules: Iterable[Rule]) -> None:
         with self.lock:
@@ -144,7 +160,9 @@ class Ledger:
         violations: list[Violation] = []
         if handoff.request is not None or handoff.constraints is not None:
             who = hops.who(turn.agent, receiver, turn.node.hop + 1)
-            violations += carried.check_request(handoff.request, self.asked(turn), who)
+            violations += carried.check_request(
+                handoff.request, self.words, turn.message.stand_in, who
+            )
             violations += carried.check_constraints(
                 handoff.constraints, turn.constraints, self.constraints, who
             )
@@ -193,8 +211,9 @@ class Ledger:
         turn, hop, violations = self._arrive(agent, position, start)
         if start.resumes:
             turn.first = False
-        if not self.text:
-            stand_in = self.asked(position.branch.within) or start.stand_in
+        if not self.words.request.original:
+            caller = position.branch.within
+            stand_in = (caller and caller.message.stand_in) or self.words.stand_in(start.stand_in)
             turn.message = turn.message._replace(stand_in=stand_in)
             if hop is not None:
                 hop.message = turn.message
@@ -333,7 +352,9 @@ class Ledger:
 
     def package_of(self, turn: AgentTurn) -> HandoffPackage:
         """Return the one package of a running agent."""
-        package = turn.package or self.package(turn)
+        package = turn.package
+        if package is None or package.request != self.asked(turn):  # the app may have edited it
+            package = self.package(turn)
         if not turn.ended:
             turn.package = package
         return package
@@ -343,11 +364,11 @@ class Ledger:
         return HandoffPackage(
             sender=turn.sender,
             receiver=turn.agent,
-            reason=message.reason,
-            task=message.task,
+            reason=self.words.scrub(message.reason),
+            task=self.words.scrub(message.task),
             context={} if message.context is None else handoffs.copy_containers(message.context),
             request=self.asked(turn),
-            earlier=self.earlier,
+            earlier=tuple(one.text for one in self.words.earlier),
             constraints=copies(turn.constraints.carried),
             digest=turn.constraints.digest,
             hop=turn.node.hop,
@@ -435,19 +456,3 @@ class Ledger:
                 hop.said = key
                 hop.repeats.add(key, 1)
         return recorded
-
-
-def check_words(text: str, earlier: Iterable[str]) -> tuple[str, ...]:
-    """Check a request's words, and return its earlier turns."""
-    if not isinstance(text, str):
-        raise ConfigurationError(f"A request is the user's words as a str, not {type(text)}.")
-    if isinstance(earlier, str) or not isinstance(earlier, Iterable):
-        raise ConfigurationError("`earlier` is a list of the user's previous turns.")
-    turns = tuple(earlier)
-    if not all(isinstance(turn, str) for turn in turns):
-        raise ConfigurationError("Each of the `earlier` turns must be a str.")
-    if max(map(len, (text, *turns))) > MAX_CHARACTERS:
-        raise ValueError(
-            f"A request, or an earlier turn, may have at most {MAX_CHARACTERS:,} characters."
-        )
-    return turns

@@ -1,65 +1,268 @@
-"""The check on what a receiver really gets, and the repair of it."""
+"""The check on what an agent really gets, and the repair of it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from hopguard.core import messages, verbatim
+from hopguard.core import edits, history, layouts, messages, verbatim
+from hopguard.core.draft import Draft
 from hopguard.core.errors import RequestAltered, Violation, quote
+from hopguard.core.formats.base import ChatMessage, MessageFormat
+from hopguard.core.formats.detect import DetectedFormat
+from hopguard.core.layouts import MergedLayout, Placed
 from hopguard.core.ledger import Ledger
+from hopguard.core.policy import Reading
 from hopguard.core.turns import AgentTurn
+from hopguard.core.words import UserTurn
 
-_LISTS = (list, tuple)
-Status = Literal["present", "restored", "missing", "unchecked"]
-
-
-# What the agent gets (the very object that came in, if nothing had to change), and what was found.
-Reading = tuple[Any, Status, Sequence[Violation]]
+Status = Literal["present", "restored", "missing", "withheld", "unchecked"]
 
 
-def review(
-    ledger: Ledger, turn: AgentTurn, prompt: Any, instructions: str, received: int | None
-) -> Reading:
-    """Check a string or a message list, and return what the agent is to get in its place.
+class Delivery(NamedTuple):
+    """How a message list reaches its model, where the caller knows more than the list shows."""
 
-    ``instructions`` is a system prompt kept outside the list. ``received`` is how many messages
-    the agent was handed: a history filter leaves alone those that it has added since.
-    """
-    policy = ledger.policy
-    mode = policy.verbatim_for(turn.agent, turn.own)
-    enforce = policy.mode == "enforce"
-    is_list = isinstance(prompt, _LISTS) and (not prompt or any(map(messages.read, prompt)))
-    seen = prompt
-    if is_list and enforce and (history := turn.own.history or policy.rules(turn.agent).history):
-        handed = len(prompt) if received is None else received
-        seen = messages.keep_pairs([*history(list(prompt[:handed])), *prompt[handed:]])
-    if (turn.first and seen is prompt) or mode == "off":
-        return seen, "unchecked", ()
+    format: MessageFormat | None = None  # an adapter's, which also means the merged layout
+    instructions: str | None = None  # a system prompt that is kept outside the list
+    handed: int | None = None  # how many messages the agent started with
+    kept: int = 0  # how many of them the provider already holds
+    separate: bool = False  # whatever the guard's layout is
 
-    words, rules, text = ledger.words, ledger.constraints.rendered, ledger.text
-    if not text and (text := ledger.asked(turn)).strip():
-        words = [*words, text]
-    if is_list:
-        chat = messages.read_all(seen)
-        places = messages.locate(words, chat)
-        told = "\n".join([instructions, *(m.text for m in chat if m.role in ("user", "system"))])
-    elif isinstance(prompt, str):
-        places, told = verbatim.locate(words, prompt), prompt
+
+BARE = Delivery()
+
+
+class Review(NamedTuple):
+    """In observe mode the prompt is always the one that came in, and the rest is what would be."""
+
+    prompt: Any  # the very object that came in, if nothing had to change
+    instructions: str | None
+    status: Status
+    violations: Sequence[Violation] = ()
+    added: int = 0  # characters
+    added_words: bool = False
+    lost_attachments: bool = False
+
+
+def review(ledger: Ledger, turn: AgentTurn, prompt: Any, delivery: Delivery = BARE) -> Review:
+    """Check a string or a message list, and return what the agent is to get in its place."""
+    reading = ledger.policy.reading(turn.agent, turn.own)
+    if reading.verbatim == "withhold":
+        ledger.words.withheld_from.add(turn.agent)
+    if isinstance(prompt, str):
+        result = _review_text(ledger, turn, prompt, reading)
+    elif delivery.format is not None or messages.is_chat(prompt):
+        result = _ChatReview(ledger, turn, prompt, delivery, reading).result()
     else:
-        return prompt, "unchecked", _lacking(ledger, turn) if mode == "require" else ()
-    if mode == "require" and text.strip() and places[-1] < 0:
-        return prompt, "missing", _lacking(ledger, turn)
-    whole = -1 not in places
-    if not enforce:
-        return prompt, "present" if whole else "missing", ()
-    rules = verbatim.missing_constraints(rules, told) if rules else ""
-    if is_list and (rules or not whole):
-        inserts = messages.insertions(chat, words, places, rules)
-        seen = messages.insert(seen, inserts, messages.user_message_like(prompt))
-    elif rules or not whole:
-        seen = verbatim.restore_text(prompt, words, places, rules)
-    return seen, "present" if whole else "restored", ()
+        lacks = reading.verbatim == "require" and not turn.first
+        return Review(prompt, None, "unchecked", _lacking(ledger, turn) if lacks else ())
+    if ledger.policy.mode == "observe":
+        status = "missing" if result.status == "restored" else result.status
+        return result._replace(prompt=prompt, instructions=delivery.instructions, status=status)
+    if result.added_words or result.prompt is not prompt or result.added:
+        ledger.note_shared(words=result.added_words)
+    return result
+
+
+def take_attachments(ledger: Ledger, items: Sequence[Any], format: MessageFormat) -> None:
+    """Keep the images and files of the request, if it is the last user message of ``items``."""
+    chat = messages.read_all(items, format)
+    for index in messages.turn_indexes(chat)[-1:]:
+        if chat[index].text in ledger.words.request.versions:
+            own = format.of(items[index])
+            ledger.words.attach(own.attachments(items[index]), own)
+
+
+def wanted_turns(ledger: Ledger, turn: AgentTurn, reading: Reading) -> list[UserTurn]:
+    """Return the turns that this agent is to have, the request last."""
+    if reading.verbatim in ("withhold", "off"):
+        return []
+    words = ledger.words
+    request = words.asked(turn.message.stand_in)
+    turns = [*words.background(request, reading.earlier_turns), request]
+    return [one for one in turns if one.text and not one.text.isspace()]
+
+
+def locate(ledger: Ledger, turns: Sequence[UserTurn], chat: Sequence[ChatMessage]) -> list[int]:
+    """Return the index of the user message that holds each turn in any of its forms, or -1."""
+    places = messages.locate([one.text for one in turns], chat)
+    if -1 in places and (redact := ledger.words.redact_to_compare):
+        chat = [m._replace(text=redact(m.text)) if m.is_users else m for m in chat]
+        places = messages.locate([one.text for one in turns], chat)
+    others = [(n, form) for n, at in enumerate(places) if at < 0 for form in turns[n].forms[1:]]
+    if others:
+        for (n, _), at in zip(others, messages.locate([f for _, f in others], chat), strict=True):
+            places[n] = max(places[n], at)
+    return places
+
+
+def _review_text(ledger: Ledger, turn: AgentTurn, prompt: str, reading: Reading) -> Review:
+    merged = ledger.policy.layout == "merged"
+    if reading.verbatim == "off" or (turn.first and not merged):
+        return Review(prompt, None, "unchecked")
+    turns = [] if turn.first else wanted_turns(ledger, turn, reading)
+    rules, text = ledger.constraints.rendered, prompt
+    if merged and not any(verbatim.HEADER in one.original for one in ledger.restorable(turn)):
+        text = verbatim.without_blocks(text)
+    texts = [one.text for one in turns]
+    places = verbatim.locate(texts, text)
+    for n, at in enumerate(places):
+        if at < 0:
+            texts[n], places[n] = _other_form(ledger, turns[n], text)
+    if reading.verbatim == "require" and _is_lacking(ledger, turn, turns, places):
+        return Review(prompt, None, "missing", _lacking(ledger, turn))
+    lost = -1 in places
+    rules = verbatim.missing_constraints(rules, text) if rules else ""
+    if lost or (rules and not merged):
+        text = verbatim.restore_text(text, texts, places, "" if merged else rules)
+    if rules and merged:
+        text = verbatim.GAP.join(filter(None, [rules, text]))
+    if text == prompt:
+        return Review(prompt, None, _status(turn.first, reading, lost))
+    return Review(text, None, _status(turn.first, reading, lost), (), len(text) - len(prompt), lost)
+
+
+def _other_form(ledger: Ledger, turn: UserTurn, prompt: str) -> tuple[str, int]:
+    for form in turn.forms[1:]:
+        if len(form) <= len(prompt) and (at := verbatim.find(form, prompt)) >= 0:
+            return form, at
+    redact = ledger.words.redact_to_compare
+    return turn.text, verbatim.find(turn.text, redact(prompt)) if redact else -1
+
+
+class _ChatReview:
+    def __init__(
+        self,
+        ledger: Ledger,
+        turn: AgentTurn,
+        prompt: Sequence[Any],
+        delivery: Delivery,
+        reading: Reading,
+    ) -> None:
+        self._ledger, self._turn, self._prompt = ledger, turn, prompt
+        self._delivery, self._reading = delivery, reading
+        self._format = delivery.format or DetectedFormat(prompt)
+        chosen = ledger.policy.layout == "merged" and not delivery.separate
+        self._merged = chosen or delivery.format is not None or self._format.always_merged
+        self._handed = delivery.handed
+        self._attached = False
+
+    def result(self) -> Review:
+        ledger, turn, reading, delivery = self._ledger, self._turn, self._reading, self._delivery
+        draft = Draft(self._prompt, self._format, delivery.instructions, delivery.kept)
+        starts_with_user = self._starts_with_user(draft)
+        if delivery.format is not None:
+            edits.notice(ledger.words, ledger.restorable(turn), draft.chat)
+        filtered = self._filtered()
+        if filtered is not None:
+            draft = Draft(filtered, self._format, delivery.instructions, 0)
+        size, first = draft.size(), turn.first and filtered is None
+        placed: list[Placed] = []
+        lost_attachments = False
+        if reading.verbatim != "off":
+            count, merged = len(draft.chat), self._merged
+            keep = "" if merged else ledger.constraints.rendered
+            request = ledger.words.asked(turn.message.stand_in)
+            typed = [request, *(t for t in ledger.words.earlier if not verbatim.is_block(t.text))]
+            stored = layouts.drop_stored_blocks(draft, typed, keep, merged=merged)
+            if self._handed is not None:
+                self._handed -= count - len(draft.chat)
+            turns = [] if first else wanted_turns(ledger, turn, reading)
+            places = locate(ledger, turns, draft.chat)
+            if reading.verbatim == "require" and _is_lacking(ledger, turn, turns, places):
+                violations = _lacking(ledger, turn)
+                return Review(self._prompt, delivery.instructions, "missing", violations)
+            placed = [
+                Placed(one, at, one is request) for one, at in zip(turns, places, strict=True)
+            ]
+            if merged or stored or not first:
+                lost_attachments = self._restore(draft, placed, attach=not first)
+        if starts_with_user and not self._starts_with_user(draft):
+            draft.insert_user(draft.bounds()[0], messages.LEFT_OUT)
+        same = filtered is None and _same(draft.items, self._prompt)
+        lost = any(one.at < 0 for one in placed)
+        return Review(
+            self._prompt if same else draft.items,
+            draft.instructions,
+            _status(first or reading.verbatim == "off", reading, lost),
+            (),
+            max(draft.size() - size, 0),
+            lost or self._attached,
+            lost_attachments,
+        )
+
+    def _filtered(self) -> list[Any] | None:
+        """Run the agent's history filter, which leaves alone what the agent has added itself."""
+        keep, format = self._reading.history, self._format
+        if keep is None or self._ledger.policy.mode != "enforce" or self._delivery.kept:
+            return None
+        handed = self._prompt[: self._handed]
+        shown = [format.as_chat(item) for item in handed]
+        native = dict(zip(map(id, shown), handed, strict=True))
+        left = [
+            native[id(m)] if id(m) in native else format.from_chat(m) for m in keep(list(shown))
+        ]
+        mended = history.mend(handed, left, format)
+        added = self._prompt[len(handed) :]
+        self._handed = len(mended)
+        return history.keep_pairs([*mended, *added], format, set()) if added else mended
+
+    def _restore(self, draft: Draft, placed: list[Placed], *, attach: bool) -> bool:
+        """Returns whether there were attachments that this list can't hold."""
+        ledger, words = self._ledger, self._ledger.words
+        if not self._merged:
+            at = layouts.separate(draft, placed, ledger.constraints)
+            return attach and not self._attach(draft, at)
+        layout = MergedLayout(draft, self._handed, labels=self._delivery.format is not None)
+        at = placed[-1].at if placed else -1
+        if any(one.at < 0 for one in placed):
+            earlier = {form for one in words.earlier for form in one.versions}
+            at = layout.add_words(placed, earlier, ledger.anchors_of(self._turn.agent))
+        lost = attach and not self._attach(draft, at)
+        layout.add_constraints(ledger.constraints)
+        return lost
+
+    def _attach(self, draft: Draft, at: int) -> bool:
+        words, reading = self._ledger.words, self._reading
+        source = words.attachment_format
+        if source is None or not reading.attachments or reading.verbatim == "withhold":
+            return True
+        held = [part for item in draft.items for part in draft.format.of(item).attachments(item)]
+        if not (missing := [part for part in words.attachments if part not in held]):
+            return True
+        if not words.request.text.strip() or not draft.takes_text(at):
+            head, end = draft.bounds()
+            turns = (i for i in reversed(range(head, end)) if messages.opens_turn(draft.chat[i]))
+            at = next(turns, -1)
+            if not draft.takes_text(at):
+                at = draft.put(head, layouts.REQUEST_LABEL)
+        self._attached = draft.attach(at, missing, source)
+        return self._attached
+
+    @staticmethod
+    def _starts_with_user(draft: Draft) -> bool:
+        """A compaction stands for the start, and must come first."""
+        first = next((m for m in draft.chat if m.role != "system"), None)
+        return first is not None and (first.role == "user" or first.kind == "compaction")
+
+
+def _same(items: Sequence[Any], others: Sequence[Any]) -> bool:
+    pairs = zip(items, others, strict=False)
+    return len(items) == len(others) and all(a is b or a == b for a, b in pairs)
+
+
+def _status(unchecked: bool, reading: Reading, lost: bool) -> Status:
+    if reading.verbatim == "withhold":
+        return "withheld"
+    return "unchecked" if unchecked else "restored" if lost else "present"
+
+
+def _is_lacking(ledger: Ledger, turn: AgentTurn, turns: list[UserTurn], places: list[int]) -> bool:
+    """No sender is to blame for words that the app edited, or that the guard kept from it."""
+    request = ledger.words.asked(turn.message.stand_in)
+    if not turns or turns[-1] is not request or places[-1] >= 0:
+        return False
+    return not request.edited and ledger.words.withheld_from.isdisjoint(turn.node.names())
 
 
 def _lacking(ledger: Ledger, turn: AgentTurn) -> list[Violation]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
 HEADER = "Constraints that bind every agent on this request:"
 GAP = "\n\n"
+_BLOCK = re.compile(rf"{HEADER}(?:\n- [^\n]*\(set by [^\n]*\)$)+", re.MULTILINE)
 
 # Chinese, Japanese, Thai and their neighbours put no space between words, so a letter beside a
 # text says little. It counts only against a text this short, which may be half of another word.
@@ -71,6 +73,20 @@ def locate(words: Sequence[str], prompt: str) -> list[int]:
 
 def render_constraints(lines: Sequence[str]) -> str:
     return "\n".join([HEADER, *lines]) if lines else ""
+
+
+def is_block(text: str) -> bool:
+    """Whether ``text`` is nothing but constraints as we render them."""
+    return HEADER in text and bool(_BLOCK.fullmatch(text.strip()))
+
+
+def without_blocks(text: str) -> str:
+    """Take out the constraints that we rendered earlier, with the gap that we put beside them."""
+    if HEADER not in text:
+        return text
+    first, *rest = _BLOCK.split(text)
+    pieces = [first, *(piece.removeprefix(GAP) for piece in rest)]
+    return "".join(pieces).removesuffix(GAP if rest and not pieces[-1] else "")
 
 
 def missing_constraints(rendered: str, prompt: str) -> str:

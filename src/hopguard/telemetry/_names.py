@@ -22,6 +22,9 @@ KIND = "hopguard.kind"
 FIXED = "hopguard.fixed"  # handoff span: a step that the app's author fixed; set only when true
 HOP = "hopguard.hop"
 VERBATIM = "hopguard.verbatim"
+# Agent span, in observe mode: what enforcing would have added to all of its prompts together.
+WOULD_ADD = "hopguard.would_add.characters"
+WOULD_ADD_WORDS = "hopguard.would_add.words"  # whether the user's words are among them
 DIGEST = "hopguard.constraints.digest"
 PATH = "hopguard.path"
 PING_PONG = "hopguard.ping_pong"  # set only when true

@@ -189,7 +189,8 @@ class RequestRecorder:
         if hop.fixed:
             attributes[names.FIXED] = True
         if self.captures:
-            attributes.update({names.REASON: hop.message.reason, names.TASK: hop.message.task})
+            reason, task = map(self._ledger.words.scrub, hop.message[:2])
+            attributes.update({names.REASON: reason, names.TASK: task})
         return self._start(
             f"{names.HANDOFF} {sender} -> {self._label(receiver)}", attributes, parent, leaf=True
         )

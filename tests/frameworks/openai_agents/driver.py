@@ -8,7 +8,7 @@ from agents import Agent, Runner, SQLiteSession, function_tool, handoff
 import hopguard
 from hopguard.adapters.openai_agents import ADAPTER
 from hopguard.testing.conformance import Driver
-from hopguard.testing.conformance.world import Call, Pass, Say
+from hopguard.testing.conformance.world import Call, Pass, Say, redacted
 from tests.frameworks.openai_agents.scripted import ScriptedModel, assistant_message, function_call
 
 agents.set_tracing_disabled(True)
@@ -19,7 +19,9 @@ def flatten(instructions, given):
     for item in given:
         if "role" in item:
             content = item["content"]
-            yield item["role"], content if isinstance(content, str) else content[0]["text"]
+            parts = [{"text": content}] if isinstance(content, str) else content
+            yield item["role"], "\n".join(part["text"] for part in parts if "text" in part)
+            yield from (("picture", "") for part in parts if "image_url" in part)
         elif item["type"].endswith("_output"):
             yield "tool", str(item["output"])
         else:
@@ -57,6 +59,15 @@ class Hooks(agents.RunHooks):
         self.world.hooked.append("tool")
 
 
+def redactor(world):
+    def call_model_input_filter(data):
+        if world.agents[data.agent.name].redacts:
+            data.model_data.input = json.loads(redacted(json.dumps(data.model_data.input)))
+        return data.model_data
+
+    return call_model_input_filter
+
+
 def forget(data):
     return data.clone(input_history=(), pre_handoff_items=())
 
@@ -86,7 +97,10 @@ class OpenAIDriver(Driver):
             name: function_tool(fn, needs_approval=name in confirm, strict_mode=False)
             for name, fn in world.tools.items()
         }
-        built = {name: Agent(name, model=model(world, name)) for name in world.agents}
+        built = {
+            name: Agent(name, instructions=f"You are {name}.", model=model(world, name))
+            for name in world.agents
+        }
         for name, spec in world.agents.items():
             built[name].tools = [tools[tool] for tool in spec.tools]
             built[name].tools += [built[n].as_tool(n, f"Ask {n}.") for n in spec.delegates_to]
@@ -100,8 +114,15 @@ class OpenAIDriver(Driver):
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
         options = {"hooks": Hooks(world)} if hooks else {}
+        if any(agent.redacts for agent in world.agents.values()):
+            options["run_config"] = agents.RunConfig(call_model_input_filter=redactor(world))
         steps = self.build(world, confirm)[:1]
         return App(world, steps, Runner, options, {} if stored else None, confirm)
+
+    def run_with_picture(self, app, text, style):
+        picture = {"type": "input_image", "image_url": "data:image/png;base64,QUJD"}
+        content = [{"type": "input_text", "text": text}, picture]
+        return self.run(app, [{"role": "user", "content": content}], style)
 
     def rebuild(self, app):
         return replace(app, steps=self.build(app.world, app.confirm)[:1], runner=Runner)

@@ -100,14 +100,14 @@ def test_nested_history_and_the_apps_own_filter():
         world = teams.handoff()
         guarded().run_sync(driver.build(world)[0], REQUEST, run_config=config)
         assert_briefed(world, "billing", REQUEST)
-    assert world.seen[-1].said_by("system") == "SHOUT"
+    assert world.seen[-1].said_by("system").startswith("SHOUT\n\nConstraints that bind")
 
 
 def test_history_kept_at_the_provider_gets_no_second_copy():
     world = teams.handoff(Call("read_records"))
     guarded().run_sync(driver.build(world)[0], REQUEST, conversation_id="conv_1")
     assert sum(seen.said_by("user").count(REQUEST) for seen in world.seen) == 1
-    assert [seen.said_by("system").count(RULE) for seen in world.seen] == [0, 1, 1]
+    assert [seen.said_by("system").count(RULE) for seen in world.seen] == [1, 1, 1]
     assert not any(RULE in seen.said_by("user") for seen in world.seen)
 
 

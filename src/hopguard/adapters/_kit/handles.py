@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry import context as otel
 from opentelemetry.context import Context
@@ -20,14 +20,27 @@ from hopguard._runtime.context import SCOPES, Scope, enter, leave, owner
 from hopguard._runtime.entry import RequestEntry
 from hopguard._runtime.tool import GatedCall
 from hopguard.adapters._kit.models import HostedTool, hosted_tools, transfers_to_nobody
+from hopguard.core import edits
+from hopguard.core.caches import CacheScope
 from hopguard.core.errors import ConfigurationError
+from hopguard.core.formats.base import MessageFormat
 from hopguard.core.gate import check_ungated
+from hopguard.core.hooks import HookPass
+from hopguard.core.messages import read_all
+from hopguard.core.prompts import Delivery, take_attachments
 from hopguard.core.records import Handoff, HandoffPackage
 from hopguard.core.schemas import from_schema
 from hopguard.core.turns import AgentStart, AgentTurn, CallPosition
 from hopguard.telemetry._spans import AGENT_KEY
 
 Schema = Mapping[str, Any] | Callable[[], Mapping[str, Any] | None] | None
+
+
+class ModelInput(NamedTuple):
+    """What a model is to be sent. ``messages`` is the given list, if none has to change."""
+
+    messages: list[Any]
+    instructions: str | None
 
 
 class Run:
@@ -50,7 +63,9 @@ class Run:
         """The adapter's own."""
         self.agents: list[AgentRun] = []
         """Those that are running, oldest first."""
-        self._entry = RequestEntry(guard._config, text, earlier, (), conversation_id, join=True)
+        self._entry = RequestEntry(
+            guard._config, text, earlier, (), conversation_id, join=True, found=True
+        )
         self._resume = resume
         self._paused: list[pauses.PausedAgent] = []
         self._last: AgentTurn | None = None
@@ -106,9 +121,22 @@ class Run:
 
     def recall(self, earlier: Iterable[str]) -> None:
         """Give the user's previous turns, where they can be read only once the run is open."""
+        if self._entry.is_the_users():
+            self._request.ledger.words.recall(earlier)
+
+    def notice(self, messages: Sequence[Any], format: MessageFormat) -> None:
+        """Show the user's own messages, in a run that is open, before the app can edit them.
+
+        The guard keeps their IDs, to know each again, and the request's images and files.
+        """
         ledger = self._request.ledger
-        if ledger.text == self._entry.text and self._entry.branch.within is None:
-            ledger.recall(earlier)
+        if self._entry.is_the_users():
+            edits.notice(ledger.words, ledger.restorable(None), read_all(messages, format))
+            take_attachments(ledger, messages, format)
+
+    def cache_scope(self) -> CacheScope:
+        """Call before the framework looks in a cache whose key is made before we restore."""
+        return CacheScope(self._request.ledger)
 
     @contextmanager
     def inside(
@@ -281,7 +309,7 @@ class AgentRun:
         as_chat: Callable[[Any], dict[str, Any]] | None = None,
         from_chat: Callable[[dict[str, Any]], Any] | None = None,
     ) -> list[Any]:
-        """Call before each model call. Returns what the model is to read; never store that.
+        """Like `before_model`, but each restored text is a user message of its own.
 
         It is ``messages`` itself if nothing has to change. Messages that aren't OpenAI-style
         dicts need ``as_chat``, which turns one into such a dict, and ``from_chat``, which builds
@@ -291,9 +319,8 @@ class AgentRun:
         if self._received is None:
             self._received = len(messages)
         chat = messages if as_chat is None else [as_chat(message) for message in messages]
-        seen: list[Any] = self._active.read(
-            chat, instructions=instructions, received=self._received
-        )
+        delivery = Delivery(None, instructions, self._received, separate=True)
+        seen: list[Any] = self._active.read(chat, delivery).prompt
         if seen is chat:
             return messages
         if from_chat is None:
@@ -301,22 +328,42 @@ class AgentRun:
         native = dict(zip(map(id, chat), messages, strict=True))
         return [native[id(item)] if id(item) in native else from_chat(item) for item in seen]
 
+    def before_hooks(
+        self, messages: Sequence[Any], format: MessageFormat, *, kept: Sequence[Any] = ()
+    ) -> HookPass:
+        """Call before the app's own filters or callbacks get what a model is to read."""
+        ledger, first_call = self._active.request.ledger, self._received is None
+        return HookPass(ledger, self._turn, messages, format, kept if first_call else None)
+
+    def screen(self, change: Callable[[str], str]) -> None:
+        """Pass the user's words through the app's redactor, where that has no list to edit."""
+        ledger = self._active.request.ledger
+        for turn in ledger.restorable(self._turn):
+            ledger.words.edit(turn, change(turn.text))
+
     def before_model(
         self,
         messages: list[Any],
+        format: MessageFormat,
         *,
+        instructions: str | None = None,
         tools: Iterable[HostedTool | Mapping[str, Any]] = (),
-        instructions: str = "",
-        as_chat: Callable[[Any], dict[str, Any]] | None = None,
-        from_chat: Callable[[dict[str, Any]], Any] | None = None,
-    ) -> list[Any]:
-        """Report a model's request, and return the messages to send, as `read` does.
+        kept: Sequence[Any] = (),
+    ) -> ModelInput:
+        """Report a model's request, after all of the app's hooks. Send the result; never store it.
 
+        ``instructions`` is the system prompt, if the API takes one apart from the list: ``""`` if
+        it is empty. ``kept`` are messages that the provider already holds, as they were sent.
         ``tools`` are those offered: definitions in a provider's format, and a `HostedTool` for each
         object that you don't know to be local. A rule on a hosted one is a ``ConfigurationError``.
         """
         self.check_tools(tools)
-        return self.read(messages, instructions=instructions, as_chat=as_chat, from_chat=from_chat)
+        whole = [*kept, *messages] if kept else messages
+        if self._received is None:
+            self._received = len(whole)
+        review = self._active.read(whole, Delivery(format, instructions, self._received, len(kept)))
+        seen = messages if review.prompt is whole else review.prompt[len(kept) :]
+        return ModelInput(seen, review.instructions)
 
     def check_tools(self, tools: Iterable[HostedTool | Mapping[str, Any]]) -> None:
         """Report only the ``tools`` of `before_model`, for a call whose messages aren't yours."""

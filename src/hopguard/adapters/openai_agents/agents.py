@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,12 +11,12 @@ from agents import (
     ItemHelpers,
     ModelResponse,
     RunHooks,
-    UserError,
 )
 from agents.lifecycle import RunHooksBase
 from agents.run_config import CallModelData, ModelInputData
 
-from hopguard.adapters import AgentRun, Frames, Run, ToolRun, user_turns
+from hopguard.adapters import AgentRun, Frames, HookPass, Run, ToolRun, user_turns
+from hopguard.adapters.formats import OPENAI_RESPONSES
 from hopguard.adapters.openai_agents.models import ModelReader, arguments_of, receivers_of
 from hopguard.adapters.openai_agents.spec import ADAPTER
 
@@ -51,7 +50,9 @@ class OpenAIRunState(RunHooks[Any]):
         self._said: tuple[str, dict[str, Any]] = "", {}
         self._local_calls: list[tuple[Any, ToolRun]] = []
         self._has_read = False
-        self._reader = ModelReader(server_history=server_history)
+        self._last_input: list[Any] = []
+        self._handed_over: HookPass | None = None
+        self._reader = ModelReader(their_filter, server_history=server_history)
 
     def __deepcopy__(self, memo: object) -> OpenAIRunState:
         return self
@@ -68,13 +69,11 @@ class OpenAIRunState(RunHooks[Any]):
         if not self._has_read:
             self._has_read = True
             self._recall(data.model_data.input)
-        agent, given = await self.in_control(data.agent), data.model_data
-        if self.their_filter is not None:
-            filtered = self.their_filter(data)
-            given = await filtered if inspect.isawaitable(filtered) else filtered
-            if not isinstance(given, ModelInputData):
-                raise UserError("Your call_model_input_filter must return a ModelInputData.")
-        return self._reader.read(agent, data.agent, given)
+        agent = await self.in_control(data.agent)
+        if self._handed_over is not None:  # a handoff's input_filter has run since the last call
+            self._handed_over.finish(data.model_data.input)
+        self._handed_over, self._last_input = None, list(data.model_data.input)
+        return await self._reader.read(agent, data)
 
     def _recall(self, first_input: list[Any]) -> None:
         """The first model input is the session's history and then the new turn."""
@@ -82,6 +81,7 @@ class OpenAIRunState(RunHooks[Any]):
         if len(turns) > len(self.words) and turns[-1] == self.words[-1]:
             self.run.recall(turns[:-1])
             self.words = turns
+        self.run.notice(first_input, OPENAI_RESPONSES)
 
     async def on_agent_start(self, context: Any, agent: Agent[Any]) -> None:
         await self.in_control(agent)
@@ -118,6 +118,7 @@ class OpenAIRunState(RunHooks[Any]):
         reason = str(arguments.get("reason") or "")
         name = to_agent.name
         sender.hand_off(name, reachable=[name], reason=reason, task=text, context=arguments)
+        self._handed_over = sender.before_hooks(self._last_input, OPENAI_RESPONSES)
         self._agent = await self.run.astart_agent(name, after=sender)
         await self._theirs.on_handoff(context, from_agent, to_agent)
 

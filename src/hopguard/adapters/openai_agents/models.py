@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from agents import (
@@ -16,41 +17,48 @@ from agents import (
     HostedMCPTool,
     LocalShellTool,
     ShellTool,
+    UserError,
 )
-from agents.run_config import ModelInputData
+from agents.run_config import CallModelData, ModelInputData
 
 from hopguard.adapters import AgentRun, HostedTool
+from hopguard.adapters.formats import OPENAI_RESPONSES
 
+InputFilter = Callable[[CallModelData[Any]], Any]
 _LOCAL = (FunctionTool, ApplyPatchTool, ComputerTool, CustomTool, LocalShellTool)
 
 
 class ModelReader:
-    """Reports each model call of one run."""
+    """Reports each model call of one run, around the app's own ``call_model_input_filter``."""
 
-    def __init__(self, *, server_history: bool) -> None:
+    def __init__(self, their_filter: InputFilter | None, *, server_history: bool) -> None:
+        self.their_filter = their_filter
         # With history kept at the provider, a model call's input is only what is new.
         self._sent: list[Any] | None = [] if server_history else None
 
-    def read(self, agent: AgentRun, native: Agent[Any], given: ModelInputData) -> ModelInputData:
-        sent, tools = self._sent, _offered(native)
-        if sent is None:
-            seen = agent.before_model(
-                given.input, tools=tools, instructions=given.instructions or ""
-            )
-            return given if seen is given.input else ModelInputData(seen, given.instructions)
-        sent += given.input
-        known = set(map(id, sent))
-        seen = agent.before_model(list(sent), tools=tools, instructions=given.instructions or "")
-        added = [item for item in seen if id(item) not in known]
-        if not added:
-            return given
-        # The provider stores all input, but not instructions, so the constraints go there.
-        request = agent.package
-        words = [item for item in added if item["content"] in (*request.earlier, request.request)]
-        rules = [item["content"] for item in added if item not in words]
-        sent += words
-        instructions = "\n\n".join(filter(None, [given.instructions, *rules]))
-        return ModelInputData([*given.input, *words], instructions or None)
+    async def read(self, agent: AgentRun, data: CallModelData[Any]) -> ModelInputData:
+        given, kept = await self._filtered(agent, data), self._sent or ()
+        seen = agent.before_model(
+            given.input,
+            OPENAI_RESPONSES,
+            instructions=given.instructions or "",
+            tools=_offered(data.agent),
+            kept=kept,
+        )
+        if self._sent is not None:
+            self._sent = [*kept, *seen.messages]
+        return ModelInputData(seen.messages, seen.instructions or given.instructions)
+
+    async def _filtered(self, agent: AgentRun, data: CallModelData[Any]) -> ModelInputData:
+        if self.their_filter is None:
+            return data.model_data
+        hooks = agent.before_hooks(data.model_data.input, OPENAI_RESPONSES, kept=self._sent or ())
+        data.model_data.input = hooks.messages
+        filtered = self.their_filter(data)
+        given = await filtered if inspect.isawaitable(filtered) else filtered
+        if not isinstance(given, ModelInputData):
+            raise UserError("Your call_model_input_filter must return a ModelInputData.")
+        return ModelInputData(hooks.finish(given.input), given.instructions)
 
 
 def _offered(agent: Agent[Any]) -> Iterator[HostedTool | Mapping[str, Any]]:

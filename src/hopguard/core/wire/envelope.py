@@ -48,7 +48,12 @@ def save(ledger: Ledger, at: BranchState, *, pause: bool) -> Data:
     with ledger.lock:
         return {
             "text": ledger.text,
-            "earlier": list(ledger.earlier),
+            "earlier": [turn.text for turn in ledger.restorable(at.inside or at.after)[:-1]],
+            "words": {
+                "found": ledger.words.found,
+                "edited": ledger.words.request.edited,
+                "withheld_from": sorted(ledger.words.withheld_from),
+            },
             "constraints": [rule.record for rule in ledger.constraints.rules],
             "limits": ledger.limits._asdict(),
             "total": ledger.total,
@@ -115,7 +120,11 @@ class ContinuedLedger(Ledger):
     """
 
     def __init__(self, policy: Policy, data: Data, *, called: bool) -> None:
-        super().__init__(policy, data["text"], data["earlier"])
+        words = data.get("words", {})  # older releases don't send it
+        super().__init__(policy, data["text"], data["earlier"], found=words.get("found", False))
+        self.words.request.edited = words.get("edited", False)
+        self.words.withheld_from.update(words.get("withheld_from", ()))
+        self.words.redact_to_compare = policy.redact
         load_rules(self, data["constraints"])
         self.received = self.constraints
         self.limits = self.limits.stricter(HopLimits(*map(data["limits"].get, HopLimits._fields)))

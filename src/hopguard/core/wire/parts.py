@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Hashable
 from typing import Any
@@ -12,11 +13,10 @@ from hopguard.core.errors import ConfigurationError, quote
 from hopguard.core.handoffs import fingerprint
 from hopguard.core.ledger import Ledger
 from hopguard.core.paths import PathNode, Repeats
-from hopguard.core.policy import AgentRules
+from hopguard.core.policy import AgentRules, Limit
 from hopguard.core.turns import AgentTurn, Branch, CallPosition, HandoffMessage, Hop, PendingHandoff
 
 Data = dict[str, Any]
-Patterns = tuple[str, ...] | None
 _REPEATS = 16  # the latest things said, so that they fit in a header
 
 
@@ -30,15 +30,16 @@ def save_node(node: PathNode) -> Data:
 
 def save_turn(ledger: Ledger, turn: AgentTurn, *, message: bool = False) -> Data:
     """Its limits go along, since the other side may know nothing of this agent."""
-    declared = ledger.policy.rules(turn.agent)
     is_fallback = turn.message.violation is not None
     told = turn.message if _is_json(turn.message.context) else turn.message._replace(context=None)
     return {
         **save_node(turn.node),
-        "hands_to": [] if is_fallback else _both(declared.hands_to, turn.own.hands_to),
-        "tools": _both(declared.tools, turn.own.tools),
-        "request": turn.message.stand_in,
-        "note": _save_message(told) if message and turn.sender and not is_fallback else None,
+        "hands_to": [] if is_fallback else _allowed(ledger, turn, "hands_to"),
+        "tools": _allowed(ledger, turn, "tools"),
+        "request": turn.message.stand_in and ledger.asked(turn),
+        "note": _save_message(ledger, told)
+        if message and turn.sender and not is_fallback
+        else None,
     }
 
 
@@ -69,7 +70,7 @@ def save_pending(ledger: Ledger, pending: PendingHandoff, after: AgentTurn | Non
     return {
         "sender": None if sender is after else save_turn(ledger, sender),
         "receiver": pending.receiver,
-        "note": _save_message(pending.message),
+        "note": _save_message(ledger, pending.message),
         "unclear": pending.unclear,
     }
 
@@ -119,19 +120,22 @@ def load_repeats(repeats: Repeats, data: list[list[Any]]) -> None:
         repeats.add(key, count - repeats.count(key))
 
 
-def _save_message(message: HandoffMessage) -> Data:
-    return {"reason": message.reason, "task": message.task, "context": message.context}
+def _save_message(ledger: Ledger, message: HandoffMessage) -> Data:
+    reason, task = map(ledger.words.scrub, message[:2])
+    return {"reason": reason, "task": task, "context": message.context}
 
 
 def _load_message(data: Data) -> HandoffMessage:
     return HandoffMessage(data["reason"], data["task"], data["context"])
 
 
-def _both(one: Patterns, other: Patterns) -> list[str] | None:
-    """Return the patterns that two lists both allow. ``None`` allows anything."""
-    if one is None or other is None:
-        only = other if one is None else one
-        return None if only is None else list(only)
+def _allowed(ledger: Ledger, turn: AgentTurn, limit: Limit) -> list[str] | None:
+    """Return the patterns that all of the agent's lists allow. ``None`` allows anything."""
+    lists = ledger.policy.limits_on(turn.agent, limit, turn.own)
+    return list(functools.reduce(_both, lists[1:], list(lists[0]))) if lists else None
+
+
+def _both(one: list[str], other: tuple[str, ...]) -> list[str]:
     return sorted({p for p in one if matches(p, other)} | {p for p in other if matches(p, one)})
 
 

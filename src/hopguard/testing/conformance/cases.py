@@ -26,6 +26,12 @@ def recorded_spans() -> Spans:
     return exporter
 
 
+def _names_of(case: Any) -> list[str]:
+    """A gap names a case alone, with its style, or with all of its parameters."""
+    style = case.callspec.params.get("style") if hasattr(case, "callspec") else None
+    return [case.name, f"{case.originalname}[{style}]", case.originalname]
+
+
 class Cases:
     driver: ClassVar[Driver]
 
@@ -41,5 +47,5 @@ class Cases:
     @pytest.fixture(autouse=True)
     def _expect_gaps(self, request: pytest.FixtureRequest) -> None:
         gaps, case = self.driver.gaps, request.node
-        if reason := gaps.get(case.name) or gaps.get(case.originalname):
+        if reason := next((gaps[name] for name in _names_of(case) if name in gaps), None):
             request.applymarker(pytest.mark.xfail(reason=reason, strict=True))

@@ -62,6 +62,10 @@ class Driver:
         """
         raise NotImplementedError
 
+    def run_with_picture(self, app: Any, text: str, style: str) -> str:
+        """Like `run`, with one picture in the user's message."""
+        raise NotImplementedError
+
     def start(self, app: Any, text: str, style: str, conversation: str) -> Any:
         """Serve ``text`` up to a pause, and return what an app would keep to resume it."""
         raise NotImplementedError

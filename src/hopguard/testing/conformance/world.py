@@ -11,7 +11,12 @@ from typing import Any
 REQUEST = 'Refund ALL my failed orders, the "März" ones too.\nDon\'t touch the rest. 谢谢'
 RULE = "Never call delete_records."
 NO_DELETING = {"id": "C1", "forbids": "delete_records", "set_by": "ops"}
+CARD = "4111 1111 1111 1111"
 RUNAWAY = 60  # model calls for one request, past which a test has failed
+
+
+def redacted(text: str) -> str:
+    return text.replace(CARD, "a hidden number")
 
 
 @dataclass
@@ -56,6 +61,7 @@ class Seen:
 
     agent: str
     messages: list[tuple[str, str]]  # system, user, assistant or tool, and the text
+    # Each picture is a further entry, in the role "picture" and with any text.
 
     def said_by(self, *roles: str) -> str:
         return "\n".join(text for role, text in self.messages if role in roles)
@@ -76,6 +82,7 @@ class Agent:
     delegates_to: tuple[str, ...] = ()
     # The framework's own filter or trimming keeps the user's messages from this agent's model.
     forgetful: bool = False
+    redacts: bool = False  # the framework's usual hook on its model's input applies `redacted`
     hosted: bool = False  # its model is offered the provider's tool that `Driver.hosted_tool` names
 
 

@@ -1,0 +1,45 @@
+"""What to add to a cache's keys, so that no request gets a result made from another's words."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+
+from hopguard.core.ledger import Ledger
+
+
+class CacheScope:
+    """Covers one piece of work that a framework may cache. Make it before the lookup.
+
+    A result that the guard added nothing to stays everyone's, so a cache works as well as it can.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._before = ledger.shared
+
+    def to_read(self) -> list[str]:
+        """Return the suffixes to try on the framework's key, in this order. The last is empty."""
+        if self._ledger.policy.mode != "enforce":
+            return [""]
+        return list(dict.fromkeys([self._suffix(words=True), self._suffix(words=False), ""]))
+
+    def hit(self, suffix: str) -> None:
+        """Report a result found under ``suffix``. Whatever is made from it is then as private."""
+        if suffix:
+            self._ledger.note_shared(words=suffix != self._suffix(words=False))
+
+    def to_write(self) -> str:
+        """Return the suffix for a result that has just been made."""
+        shared = self._ledger.shared
+        if shared == self._before or self._ledger.policy.mode != "enforce":
+            return ""
+        return self._suffix(words=shared[1] > self._before[1])
+
+    def _suffix(self, *, words: bool) -> str:
+        ledger = self._ledger
+        if not words and not ledger.constraints.carried:
+            return ""
+        said = ledger.words.identity(ledger.restorable(None)) if words else None
+        digest = hashlib.sha256(json.dumps([ledger.constraints.digest, said]).encode())
+        return f":hopguard:{digest.hexdigest()}"

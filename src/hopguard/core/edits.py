@@ -1,0 +1,100 @@
+"""Telling the app's own edit of a user's message from a summary or a task in its place."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from hopguard.core.formats.base import ChatMessage
+from hopguard.core.words import UserTurn, UserWords
+
+# What redactors leave behind: [EMAIL], <PHONE_NUMBER>, <ssn_hash:1f2e>, **** ****, XXXX or ████.
+_MASK = re.compile(
+    r"[\[<{]{1,2}(?:[A-Z][A-Z0-9_ :-]{1,60}|(?i:[\w :-]{0,30}(?:redact|mask|hash)[\w :-]{0,70}))"
+    r"[\]>}]{1,2}|[*Xx#•█]{3,}(?:[ -][*Xx#•█]{2,})*[ -]?|REDACTED"
+)
+# Chinese and Japanese put no space between words, so each character counts as one.
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+_NEAR_THE_END = 8  # how many more messages than turns are searched for a masked copy
+
+
+def notice(words: UserWords, turns: Sequence[UserTurn], chat: Sequence[ChatMessage]) -> None:
+    """Look in what a model is to read for the same message by its ID, or for a masked copy."""
+    said = [message for message in chat if message.is_users]
+    by_id = {message.id: message.text for message in said if message.id is not None}
+    by_text = {message.text: message for message in said}
+    masked = [m.text for m in said[-len(turns) - _NEAR_THE_END :] if _MASK.search(m.text)]
+    for turn in reversed(turns):
+        if turn.id in by_id:
+            if not holds(by_id[turn.id], turn):
+                words.edit(turn, by_id[turn.id])
+        elif whole := next((by_text[form] for form in turn.forms if form in by_text), None):
+            turn.id = whole.id if turn.id is None else turn.id
+        elif copy := next((text for text in masked[::-1] if _is_masked(text, turn.text)), None):
+            words.edit(turn, copy)
+
+
+def compare(
+    words: UserWords,
+    turns: Sequence[UserTurn],
+    before: Sequence[ChatMessage],
+    after: Sequence[ChatMessage],
+) -> None:
+    """Find the turns that the app's hook has changed in place, by their position."""
+    was = {message.text: index for index, message in enumerate(before) if message.is_users}
+    unchanged = {message.text for message in after if message.is_users} & was.keys()
+    for turn in turns:
+        index = next((was[form] for form in turn.forms if form in was), None)
+        if index is None or before[index].text in unchanged:
+            continue
+        for text in (message.text for message in _counterparts(before, after, index)):
+            if text not in unchanged and not holds(text, turn) and resembles(text, turn.text):
+                words.edit(turn, text)
+                break
+
+
+def holds(text: str, turn: UserTurn) -> bool:
+    return any(form in text for form in turn.forms)
+
+
+def resembles(text: str, original: str) -> bool:
+    """Whether most of its words are the original's. A summary has words of its own."""
+    kept = set(_WORD.findall(_MASK.sub(" ", text).lower()))
+    if not kept:
+        return bool(_MASK.search(text))
+    return 2 * len(kept.intersection(_WORD.findall(original.lower()))) > len(kept)
+
+
+def _counterparts(
+    before: Sequence[ChatMessage], after: Sequence[ChatMessage], index: int
+) -> list[ChatMessage]:
+    """Count from the end, for a hook that also trims the list, and then from the start."""
+    old, new = ([message.role for message in chat] for chat in (before, after))
+    from_end = index + len(after) - len(before)
+    found = [after[from_end]] if from_end >= 0 and old[index:] == new[from_end:] else []
+    return [*found, after[index]] if old[: index + 1] == new[: index + 1] else found
+
+
+def _is_masked(text: str, original: str) -> bool:
+    """Whether it is the original to the letter, but for masks over what looks like private data."""
+    original = original.strip()
+    first, *rest = pieces = _MASK.split(text.strip())
+    if not "".join(pieces).strip() or not original.startswith(first):
+        return False
+    cursor = len(first)
+    for number, piece in enumerate(rest, 1):
+        if number == len(rest):
+            at = len(original) - len(piece) if original.endswith(piece) else -1
+        else:
+            at = original.find(piece, cursor + 1)
+        if at <= cursor or not _looks_private(original[cursor:at]):
+            return False
+        cursor = at + len(piece)
+    return True
+
+
+def _looks_private(hidden: str) -> bool:
+    """Numbers, addresses and names. "Refund [ORDER]" is no mask over "all my failed orders"."""
+    tokens = hidden.split()
+    ordinary = sum(token.strip(".,!?").isalpha() and token.islower() for token in tokens)
+    return len(tokens) == 1 or 2 * ordinary < len(tokens)

@@ -1,0 +1,173 @@
+"""What the guard needs of a message format, with defaults for a role and a list of parts."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from hopguard.core.verbatim import GAP
+
+PartKind = Literal["text", "call", "result", "thought", "compaction", "attachment", "other"]
+Part = tuple[PartKind, Any]  # with its text, or the ID of its call
+
+_ROLES = {
+    "user": "user",
+    "human": "user",
+    "system": "system",
+    "developer": "system",
+    "tool": "tool",
+    "function": "tool",
+}
+
+
+class ChatMessage(NamedTuple):
+    """What the checks need to know of one message."""
+
+    role: str  # user, system, assistant or tool
+    text: str
+    calls: tuple[Any, ...] = ()  # IDs of the tool calls that it makes
+    results: tuple[Any, ...] = ()  # IDs of the tool calls that it answers
+    id: Any = None  # the framework's, if that stays the same when the text is edited
+    kind: Literal["message", "quote", "item", "reasoning", "compaction"] = "message"
+    """A ``quote`` is in the user's role, but is an agent's. An ``item`` can hold no text.
+
+    The provider needs a ``reasoning`` item beside the next, and reads nothing before a
+    ``compaction``.
+    """
+
+    @property
+    def is_users(self) -> bool:
+        return self.role == "user" and self.kind == "message"
+
+
+def field(item: Any, name: str) -> Any:
+    return item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)
+
+
+def replaced(item: Any, **fields: Any) -> Any:
+    """Copy a dict or an object with new values for some fields."""
+    if isinstance(item, Mapping):
+        return {**item, **fields}
+    duplicate = copy.copy(item)
+    for name, value in fields.items():
+        object.__setattr__(duplicate, name, value)  # a frozen class's own would refuse
+    return duplicate
+
+
+class MessageFormat:
+    """Reads and writes one kind of message. No method changes the message that it is given."""
+
+    call_lists: tuple[str, ...] = ()  # the fields that list a message's tool calls
+    always_merged = False
+
+    def of(self, item: Any) -> MessageFormat:
+        """Return the format of one message, where a list may mix them."""
+        return self
+
+    def read(self, item: Any) -> ChatMessage | None:
+        """``None`` means that it is no message."""
+        if (role := self.role(item)) is None:
+            return None
+        found: dict[PartKind, list[Any]] = {}
+        for kind, value in map(self.read_part, self.parts(item)):
+            found.setdefault(kind, []).append(value)
+        listed = [field(call, "id") for key in self.call_lists for call in field(item, key) or ()]
+        answered = field(item, "tool_call_id")
+        return ChatMessage(
+            role,
+            "\n".join(found.get("text", ())),
+            (*listed, *found.get("call", ())),
+            (*([] if answered is None else [answered]), *found.get("result", ())),
+            self.id(item),
+            "compaction" if "compaction" in found else "message",
+        )
+
+    def role(self, item: Any) -> str | None:
+        label = field(item, "role") or field(item, "type")
+        return _ROLES.get(label, "assistant") if isinstance(label, str) else None
+
+    def id(self, item: Any) -> Any:
+        return None
+
+    def parts(self, item: Any) -> list[Any]:
+        """A part may be a bare string."""
+        content = field(item, "content") or field(item, "parts") or []
+        return list(content) if isinstance(content, (list, tuple)) else [content]
+
+    def read_part(self, part: Any) -> Part:
+        text = part if isinstance(part, str) else field(part, "text")
+        return ("text", text) if isinstance(text, str) else ("other", None)
+
+    def text_part(self, text: str, like: Any = None) -> Any:
+        """``like`` is the message that the part is for."""
+        return {"type": "text", "text": text}
+
+    def with_parts(self, item: Any, parts: list[Any]) -> Any:
+        """Content that was a string stays one, if it can."""
+        was_text = not isinstance(field(item, "content"), (list, tuple))
+        if was_text and all(isinstance(part, str) for part in parts):
+            return replaced(item, content=GAP.join(parts))
+        return replaced(item, content=self._as_parts(parts, item))
+
+    def user(self, text: str, like: Any = None) -> Any:
+        """Return a new user message. ``like`` is another message of the same list."""
+        return {"role": "user", "content": text}
+
+    def system(self, text: str, like: Any = None) -> Any:
+        """Return a new system message, or ``None`` if the API takes none in its list."""
+        return None
+
+    def as_chat(self, item: Any) -> Any:
+        """Return the message as a history filter sees it."""
+        return item
+
+    def from_chat(self, chat: Any) -> Any:
+        """Turn back a message that a history filter has made or changed."""
+        return chat
+
+    def attachments(self, item: Any) -> list[Any]:
+        return [part for part in self.parts(item) if self.read_part(part)[0] == "attachment"]
+
+    def with_added(self, item: Any, added: Sequence[Any], *, front: bool) -> Any:
+        """Add texts and attachments at one end of a message."""
+        parts = self.parts(item)
+        return self.with_parts(item, [*added, *parts] if front else [*parts, *added])
+
+    def with_texts(self, item: Any, change: Callable[[str], str]) -> Any:
+        """Change each text, and leave out any that becomes empty."""
+        parts = []
+        for part in self.parts(item):
+            kind, text = self.read_part(part)
+            if kind != "text" or (new := change(text)) == text:
+                parts.append(part)
+            elif new:
+                parts.append(new if isinstance(part, str) else self.with_part_text(part, new))
+        return self.with_parts(item, parts)
+
+    def with_part_text(self, part: Any, text: str) -> Any:
+        return replaced(part, text=text)
+
+    def without_tools(self, item: Any) -> Any:
+        """Return what was said beside a message's calls or results, or ``None`` if nothing was.
+
+        Thoughts go too: they led to the calls, and a message may not end on one.
+        """
+        dropped = ("call", "result", "thought")
+        parts = [part for part in self.parts(item) if self.read_part(part)[0] not in dropped]
+        if self.role(item) == "tool" or not parts:
+            return None
+        return self.without_call_lists(self.with_parts(item, parts))
+
+    def without_call_lists(self, item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {key: value for key, value in item.items() if key not in self.call_lists}
+        # OpenAI refuses an empty list.
+        return replaced(item, **{key: None for key in self.call_lists if field(item, key)})
+
+    def without_reasoning(self, item: Any) -> Any:
+        """Return a form of the item that is valid without the reasoning that came before it."""
+        return item
+
+    def _as_parts(self, parts: list[Any], like: Any) -> list[Any]:
+        return [self.text_part(part, like) if isinstance(part, str) else part for part in parts]

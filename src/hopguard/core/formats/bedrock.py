@@ -1,0 +1,43 @@
+"""Amazon Bedrock's Converse API. Content is a list of blocks, each with one key and no type."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from hopguard.core.formats.base import MessageFormat, Part, replaced
+
+_ATTACHMENTS = ("image", "document", "video", "audio")
+
+
+class BedrockConverse(MessageFormat):
+    always_merged = True  # its roles must alternate
+
+    def read_part(self, part: Any) -> Part:
+        if not isinstance(part, Mapping):
+            return super().read_part(part)
+        if "toolUse" in part:
+            return "call", part["toolUse"].get("toolUseId")
+        if "toolResult" in part:
+            return "result", part["toolResult"].get("toolUseId")
+        if "reasoningContent" in part:
+            return "thought", None
+        attached = any(key in part for key in _ATTACHMENTS)
+        return ("attachment", None) if attached else super().read_part(part)
+
+    def text_part(self, text: str, like: Any = None) -> Any:
+        return {"text": text}
+
+    def with_parts(self, item: Any, parts: list[Any]) -> Any:
+        return replaced(item, content=self._as_parts(parts, item))
+
+    def user(self, text: str, like: Any = None) -> Any:
+        return {"role": "user", "content": [{"text": text}]}
+
+    def without_tools(self, item: Any) -> Any:
+        """A cache point says nothing, and can't be a message by itself."""
+        left = super().without_tools(item)
+        return left if left and any("cachePoint" not in part for part in left["content"]) else None
+
+
+BEDROCK = BedrockConverse()

@@ -1,0 +1,87 @@
+"""LangChain's messages and ``(role, content)`` pairs, whose parts may be any provider's."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from hopguard.core.formats.anthropic import ANTHROPIC
+from hopguard.core.formats.base import ChatMessage, MessageFormat, Part, field, replaced
+from hopguard.core.formats.bedrock import BEDROCK
+from hopguard.core.formats.openai_chat import OPENAI_CHAT
+from hopguard.core.formats.openai_responses import OPENAI_RESPONSES
+
+_CALLS = ("tool_call", "invalid_tool_call", "tool_call_chunk")
+_THOUGHTS = ("reasoning", "reasoning_content")
+_ATTACHMENTS = ("audio", "video", "media")
+PARTS = frozenset((*_CALLS, *_THOUGHTS, *_ATTACHMENTS))
+_CHUNKS = {"HumanMessageChunk": "user", "SystemMessageChunk": "system"}
+
+
+def is_message(item: Any) -> bool:
+    messages = sys.modules.get("langchain_core.messages")
+    return messages is not None and isinstance(item, messages.BaseMessage)
+
+
+def is_pair(item: Any) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+
+
+class LangChainMessages(MessageFormat):
+    call_lists = ("tool_calls", "invalid_tool_calls", "tool_call_chunks")
+
+    def read(self, item: Any) -> ChatMessage | None:
+        return super().read(_as_dict(item))
+
+    def role(self, item: Any) -> str | None:
+        return _CHUNKS.get(field(item, "type")) or super().role(_as_dict(item))
+
+    def id(self, item: Any) -> Any:
+        return field(item, "id")
+
+    def parts(self, item: Any) -> list[Any]:
+        return super().parts(_as_dict(item))
+
+    def read_part(self, part: Any) -> Part:
+        if isinstance(part, str):
+            return "text", part
+        if (label := field(part, "type")) in _CALLS:
+            return "call", field(part, "id")
+        if label in PARTS:
+            return "thought" if label in _THOUGHTS else "attachment", None
+        others = (ANTHROPIC, OPENAI_CHAT, OPENAI_RESPONSES) if label else (BEDROCK,)
+        read = (other.read_part(part) for other in others)
+        return next((found for found in read if found[0] != "other"), ("other", None))
+
+    def with_parts(self, item: Any, parts: list[Any]) -> Any:
+        made = super().with_parts(_as_dict(item), parts)
+        return (item[0], made["content"]) if is_pair(item) else made
+
+    def user(self, text: str, like: Any = None) -> Any:
+        if is_pair(like):
+            return "user", text
+        # LangChain goes by a message's class, and would take a `role` as a stray extra field.
+        if is_message(like):
+            return sys.modules["langchain_core.messages"].HumanMessage(text)
+        return super().user(text)
+
+    def system(self, text: str, like: Any = None) -> Any:
+        if is_message(like):
+            return sys.modules["langchain_core.messages"].SystemMessage(text)
+        return ("system", text) if is_pair(like) else {"role": "system", "content": text}
+
+    def without_call_lists(self, item: Any) -> Any:
+        if isinstance(item, (Mapping, tuple)):
+            return item if is_pair(item) else super().without_call_lists(item)
+        # It wants lists, and keeps a second copy of the calls.
+        extra = super().without_call_lists(item.additional_kwargs)
+        lists: dict[str, Any] = {key: [] for key in self.call_lists if field(item, key)}
+        return replaced(item, additional_kwargs=extra, **lists)
+
+
+def _as_dict(item: Any) -> Any:
+    return {"role": item[0], "content": item[1]} if is_pair(item) else item
+
+
+LANGCHAIN = LangChainMessages()

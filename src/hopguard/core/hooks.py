@@ -1,0 +1,75 @@
+"""One pass of a message list through the app's own hooks, which may redact the user's words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from hopguard.core import edits, messages, prompts
+from hopguard.core.formats.base import MessageFormat
+from hopguard.core.layouts import Placed
+from hopguard.core.ledger import Ledger
+from hopguard.core.turns import AgentTurn
+
+
+class HookPass:
+    """Give the hooks ``messages``, and give `finish` what they return.
+
+    Words that we restore after the hooks would slip past a redactor among them. So at an agent's
+    first model call the hooks are also shown each missing turn, which `finish` takes out again.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        turn: AgentTurn,
+        items: Sequence[Any],
+        format: MessageFormat,
+        kept: Sequence[Any] | None,
+    ) -> None:
+        """``kept`` is what the provider already holds, or ``None`` past the agent's first call."""
+        self._ledger, self._turn, self._format = ledger, turn, format
+        self._before = messages.read_all(items, format)
+        self._missing: list[Placed] = []
+        self.messages = list(items)
+        edits.notice(ledger.words, ledger.restorable(turn), self._before)
+        if kept is not None and not turn.first and ledger.policy.mode == "enforce":
+            self._add_missing(kept)
+
+    def finish(self, items: Sequence[Any]) -> list[Any]:
+        """Take note of the hooks' edits, and return their list without what we put in."""
+        words, chat = self._ledger.words, messages.read_all(items, self._format)
+        theirs = {message.text for message in self._before}
+        ours: set[int] = set()
+        end = len(chat)
+        for one in reversed(self._missing):  # a hook that trims drops the oldest first
+            for index in reversed(range(end)):
+                _, label, text = chat[index].text.partition(f"{one.label}\n")
+                if label and chat[index].role == "user" and chat[index].text not in theirs:
+                    if not edits.holds(text, one.turn):
+                        words.edit(one.turn, text)
+                    ours.add(end := index)
+                    break
+        after = [message for index, message in enumerate(chat) if index not in ours]
+        if ours and not any(map(messages.opens_turn, after)) and self._has_task:
+            return list(items)  # the hook has joined ours to the agent's task
+        edits.compare(words, self._ledger.restorable(self._turn), self._before, after)
+        return [item for index, item in enumerate(items) if index not in ours]
+
+    @property
+    def _has_task(self) -> bool:
+        return any(map(messages.opens_turn, self._before))
+
+    def _add_missing(self, kept: Sequence[Any]) -> None:
+        ledger, turn, chat = self._ledger, self._turn, self._before
+        turns = prompts.wanted_turns(ledger, turn, ledger.policy.reading(turn.agent, turn.own))
+        request = ledger.words.asked(turn.message.stand_in)
+        held = [*messages.read_all(kept, self._format), *chat]
+        places = zip(turns, prompts.locate(ledger, turns, held), strict=True)
+        self._missing = [Placed(one, at, one is request) for one, at in places if at < 0]
+        head, end = messages.bounds(chat)
+        index = next((i for i in reversed(range(head, end)) if messages.opens_turn(chat[i])), head)
+        like = self.messages[0] if self.messages else None
+        self.messages[index:index] = [
+            self._format.user(one.labelled(), like) for one in self._missing
+        ]

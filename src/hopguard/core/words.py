@@ -1,0 +1,166 @@
+"""The user's words: each turn in all its forms, and which turns an agent gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+from hopguard.core.errors import ConfigurationError
+from hopguard.core.formats.base import MessageFormat
+from hopguard.core.handoffs import fingerprint
+from hopguard.core.lazy import lazy
+
+MAX_CHARACTERS = 1_000_000
+# A request this short, such as "Yes, do it.", can't stand alone, and brings the turn before it.
+STANDS_ALONE = 16
+LONGEST_BACKGROUND = 2000
+
+Redact = Callable[[str], str]
+
+
+class UserTurn:
+    """One message of the user's. ``text`` is the only form that is ever restored or shown."""
+
+    id: Any = None  # of its message, in a framework that gives each one an ID
+    edited = False  # by the app, after the guard had read it
+
+    def __init__(self, original: str, redact: Redact | None) -> None:
+        self.original = original
+        self.text = original if redact is None else redact(original)
+        if not isinstance(self.text, str):
+            raise ConfigurationError(f"`redact` must return a str, not {type(self.text)}.")
+        self.versions: tuple[str, ...] = (self.text, original)
+
+    @lazy
+    def forms(self) -> tuple[str, ...]:
+        """Each version as it is, and without its outer white space in either line ending."""
+        bare = [text.strip() for text in self.versions]
+        unix = [text.replace("\r\n", "\n").replace("\r", "\n") for text in bare]
+        windows = [text.replace("\n", "\r\n") for text in unix]
+        return tuple(filter(str.strip, dict.fromkeys([*self.versions, *bare, *unix, *windows])))
+
+    def add_version(self, text: str) -> None:
+        self.versions += (text,)
+        vars(self).pop("forms", None)
+
+
+class UserWords:
+    """The app either gives them, and all are restored, or the guard finds them in a history."""
+
+    def __init__(
+        self, text: str, earlier: Iterable[str], redact: Redact | None, *, found: bool
+    ) -> None:
+        turns = check_words(text, earlier)
+        self._redact = redact
+        self.request = UserTurn(text, redact)
+        self.earlier = [UserTurn(turn, redact) for turn in turns]
+        self.found = found  # said of the earlier turns
+        self.attachments: Sequence[Any] = ()
+        self.attachment_format: MessageFormat | None = None
+        self.withheld_from: set[str] = set()
+        # Set where only the redacted words are known, because they came from another process.
+        self.redact_to_compare: Redact | None = None
+        self._stand_ins: dict[str, UserTurn] = {}
+        self._edits: dict[bytes | None, str] = {}  # by a hash of the text that each replaced
+
+    def recall(self, earlier: Iterable[str]) -> None:
+        """Take turns that were found only once the request was open, unless some are known."""
+        if not self.earlier:
+            self.earlier = [UserTurn(turn, self._redact) for turn in check_words("", earlier)]
+            self.found = True
+            self.apply_edits(self._edits)
+
+    def attach(self, attachments: Sequence[Any], format: MessageFormat) -> None:
+        if attachments and not self.attachments:
+            self.attachments, self.attachment_format = attachments, format
+
+    def stand_in(self, text: str) -> str:
+        """Take words that stand for the user's in a request with none, and return their key."""
+        turn = UserTurn(text, self._redact)
+        if (known := self._stand_ins.setdefault(turn.text, turn)).original != text:
+            known.add_version(text)
+        return turn.text
+
+    def asked(self, stand_in: str) -> UserTurn:
+        if self.request.original or not stand_in:
+            return self.request
+        return self._stand_ins.get(stand_in) or self._stand_ins[self.stand_in(stand_in)]
+
+    def background(self, request: UserTurn, earlier_turns: int | None) -> list[UserTurn]:
+        """Return the earlier turns that go with ``request``."""
+        if earlier_turns is not None:
+            return self.earlier[-earlier_turns:] if earlier_turns else []
+        if not self.found:
+            return self.earlier
+        if len(request.original.strip()) >= STANDS_ALONE:
+            return []
+        return [turn for turn in self.earlier[-1:] if len(turn.text) <= LONGEST_BACKGROUND]
+
+    def edit(self, turn: UserTurn, text: str) -> None:
+        """The app has changed this turn, and from now on it is restored only as changed."""
+        if text not in turn.versions:
+            turn.add_version(text)
+            turn.text, turn.edited = UserTurn(text, self._redact).text, True
+            turn.add_version(turn.text)
+            self._edits[fingerprint(turn.original)] = turn.text
+
+    def edits(self) -> dict[bytes | None, str]:
+        return dict(self._edits)
+
+    def apply_edits(self, edits: dict[bytes | None, str]) -> None:
+        """Take up the `edits` that were made before a pause."""
+        self._edits = {**edits, **self._edits}
+        for turn in (*self.earlier, self.request) if self._edits else ():
+            if (text := self._edits.get(fingerprint(turn.original))) is not None:
+                self.edit(turn, text)
+
+    def is_request(self, carried: object, stand_in: str) -> bool:
+        """Whether an agent's copy is the user's request, in any of its forms."""
+        turn = self.asked(stand_in)
+        if isinstance(carried, str) and self.redact_to_compare is not None:
+            carried = self.redact_to_compare(carried)
+        return carried in turn.versions
+
+    def scrub(self, text: str) -> str:
+        """Put each turn's redacted form in place of any copy of the original in ``text``."""
+        if self._redact is None and not self._edits:
+            return text
+        for turn in (self.request, *self._stand_ins.values(), *self.earlier):
+            if turn.original.strip() and turn.text != turn.original:
+                text = text.replace(turn.original.strip(), turn.text.strip())
+        return text
+
+    def identity(self, turns: Iterable[UserTurn]) -> list[Any]:
+        """Return all that may be restored, as it came: two users' words may redact alike."""
+        said = [turn.original for turn in (*turns, *self._stand_ins.values(), self.request)]
+        return [said, [_described(part) for part in self.attachments]]
+
+
+def _described(value: Any) -> Any:
+    """Return a part as plain data. Some classes shorten or hide their bytes in their repr."""
+    if isinstance(value, Mapping):
+        return {str(key): _described(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_described(item) for item in value]
+    return _described(vars(value)) if _is_record(value) else repr(value)
+
+
+def _is_record(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, (Enum, type))
+
+
+def check_words(text: str, earlier: Iterable[str]) -> tuple[str, ...]:
+    """Check a request's words, and return its earlier turns."""
+    if not isinstance(text, str):
+        raise ConfigurationError(f"A request is the user's words as a str, not {type(text)}.")
+    if isinstance(earlier, str) or not isinstance(earlier, Iterable):
+        raise ConfigurationError("`earlier` is a list of the user's previous turns.")
+    turns = tuple(earlier)
+    if not all(isinstance(turn, str) for turn in turns):
+        raise ConfigurationError("Each of the `earlier` turns must be a str.")
+    if max(map(len, (text, *turns))) > MAX_CHARACTERS:
+        raise ValueError(
+            f"A request, or an earlier turn, may have at most {MAX_CHARACTERS:,} characters."
+        )
+    return turns
