@@ -93,6 +93,13 @@ def docs(session):
 
 
 @nox.session(python=PYTHON)
+def providers(session):
+    """What we send a model, judged by the providers' own validators."""
+    install(session, "", *requirements("providers"))
+    pytest(session, "tests/providers")
+
+
+@nox.session(python=PYTHON)
 def load(session):
     """Ten thousand requests at once, forks, and other instrumentation."""
     install(session, "", *requirements("load"))
@@ -165,3 +172,10 @@ def model_calls(session, name):
     """The model calls that a two-agent loop makes, with and without the guard."""
     install_framework(session, name, "newest")
     session.run("python", "-m", "benchmarks.model_calls", name)
+
+
+@nox.session(python=PYTHON, venv_backend="uv", default=False)
+def prompt_size(session):
+    """The characters that a chat sends to its model, with and without the guard."""
+    install_framework(session, "openai_agents", "newest")
+    session.run("python", "benchmarks/prompt_size.py")

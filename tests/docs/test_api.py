@@ -8,7 +8,7 @@ from hopguard.telemetry import _names
 from tests.pages import run
 
 HERE = Path(__file__).parent
-MODULES = ["", ".adapters", ".filters", ".telemetry", ".testing"]
+MODULES = ["", ".adapters", ".adapters.formats", ".filters", ".telemetry", ".testing"]
 
 
 def signature(function):

@@ -14,7 +14,9 @@ PAGES = sorted(
 )
 
 
-@pytest.mark.parametrize("page", ["docs/guide.md", "docs/rules.md", "docs/adapters.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/guide.md", "docs/prompts.md", "docs/rules.md", "docs/adapters.md"]
+)
 def test_the_page_runs(page, tmp_path):
     assert run_page(page, tmp_path)
 

@@ -11,7 +11,7 @@ from hopguard.core.words import UserTurn, UserWords
 # What redactors leave behind: [EMAIL], <PHONE_NUMBER>, <ssn_hash:1f2e>, **** ****, XXXX or ████.
 _MASK = re.compile(
     r"[\[<{]{1,2}(?:[A-Z][A-Z0-9_ :-]{1,60}|(?i:[\w :-]{0,30}(?:redact|mask|hash)[\w :-]{0,70}))"
-    r"[\]>}]{1,2}|[*Xx#•█]{3,}(?:[ -][*Xx#•█]{2,})*[ -]?|REDACTED"
+    r"[\]>}]{1,2}|\[[a-z_ ]{2,20}\]|[*Xx#•█]{3,}(?:[ -][*Xx#•█]{2,})*[ -]?|REDACTED"
 )
 # Chinese and Japanese put no space between words, so each character counts as one.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
@@ -39,8 +39,13 @@ def compare(
     turns: Sequence[UserTurn],
     before: Sequence[ChatMessage],
     after: Sequence[ChatMessage],
+    *,
+    may_summarise: bool,
 ) -> None:
-    """Find the turns that the app's hook has changed in place, by their position."""
+    """Find the turns that the app's hook has changed in place, by their position.
+
+    Where the hook ``may_summarise``, a close paraphrase is no edit unless it hides something.
+    """
     was = {message.text: index for index, message in enumerate(before) if message.is_users}
     unchanged = {message.text for message in after if message.is_users} & was.keys()
     for turn in turns:
@@ -48,7 +53,9 @@ def compare(
         if index is None or before[index].text in unchanged:
             continue
         for text in (message.text for message in _counterparts(before, after, index)):
-            if text not in unchanged and not holds(text, turn) and resembles(text, turn.text):
+            if text in unchanged or holds(text, turn) or not _resembles(text, turn.text):
+                continue
+            if not may_summarise or _hides_something(text, turn.text):
                 words.edit(turn, text)
                 break
 
@@ -57,12 +64,17 @@ def holds(text: str, turn: UserTurn) -> bool:
     return any(form in text for form in turn.forms)
 
 
-def resembles(text: str, original: str) -> bool:
+def _resembles(text: str, original: str) -> bool:
     """Whether most of its words are the original's. A summary has words of its own."""
     kept = set(_WORD.findall(_MASK.sub(" ", text).lower()))
     if not kept:
         return bool(_MASK.search(text))
     return 2 * len(kept.intersection(_WORD.findall(original.lower()))) > len(kept)
+
+
+def _hides_something(text: str, original: str) -> bool:
+    gone = (token for token in original.split() if token.strip(".,!?") not in text)
+    return bool(_MASK.search(text)) or any(re.search(r"\d{3}|\w@\w", token) for token in gone)
 
 
 def _counterparts(

@@ -36,8 +36,12 @@ class HookPass:
         if kept is not None and not turn.first and ledger.policy.mode == "enforce":
             self._add_missing(kept)
 
-    def finish(self, items: Sequence[Any]) -> list[Any]:
-        """Take note of the hooks' edits, and return their list without what we put in."""
+    def finish(self, items: Sequence[Any], *, may_summarise: bool = False) -> list[Any]:
+        """Take note of the hooks' edits, and return their list without what we put in.
+
+        Say ``may_summarise`` for a hook whose usual job is to put a summary or a task in the
+        history's place, such as a handoff's filter.
+        """
         words, chat = self._ledger.words, messages.read_all(items, self._format)
         theirs = {message.text for message in self._before}
         ours: set[int] = set()
@@ -53,7 +57,8 @@ class HookPass:
         after = [message for index, message in enumerate(chat) if index not in ours]
         if ours and not any(map(messages.opens_turn, after)) and self._has_task:
             return list(items)  # the hook has joined ours to the agent's task
-        edits.compare(words, self._ledger.restorable(self._turn), self._before, after)
+        turns = self._ledger.restorable(self._turn)
+        edits.compare(words, turns, self._before, after, may_summarise=may_summarise)
         return [item for index, item in enumerate(items) if index not in ours]
 
     @property

@@ -89,7 +89,7 @@ def locate(ledger: Ledger, turns: Sequence[UserTurn], chat: Sequence[ChatMessage
     if -1 in places and (redact := ledger.words.redact_to_compare):
         chat = [m._replace(text=redact(m.text)) if m.is_users else m for m in chat]
         places = messages.locate([one.text for one in turns], chat)
-    others = [(n, form) for n, at in enumerate(places) if at < 0 for form in turns[n].forms[1:]]
+    others = [(n, form) for n, at in enumerate(places) if at < 0 for form in turns[n].other_forms]
     if others:
         for (n, _), at in zip(others, messages.locate([f for _, f in others], chat), strict=True):
             places[n] = max(places[n], at)
@@ -123,7 +123,7 @@ def _review_text(ledger: Ledger, turn: AgentTurn, prompt: str, reading: Reading)
 
 
 def _other_form(ledger: Ledger, turn: UserTurn, prompt: str) -> tuple[str, int]:
-    for form in turn.forms[1:]:
+    for form in turn.other_forms:
         if len(form) <= len(prompt) and (at := verbatim.find(form, prompt)) >= 0:
             return form, at
     redact = ledger.words.redact_to_compare

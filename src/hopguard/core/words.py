@@ -40,9 +40,14 @@ class UserTurn:
         windows = [text.replace("\n", "\r\n") for text in unix]
         return tuple(filter(str.strip, dict.fromkeys([*self.versions, *bare, *unix, *windows])))
 
+    @lazy
+    def other_forms(self) -> tuple[str, ...]:
+        return tuple(form for form in self.forms if form != self.text)
+
     def add_version(self, text: str) -> None:
         self.versions += (text,)
-        vars(self).pop("forms", None)
+        for derived in ("forms", "other_forms"):
+            vars(self).pop(derived, None)
 
 
 class UserWords:

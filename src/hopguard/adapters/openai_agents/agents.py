@@ -71,7 +71,7 @@ class OpenAIRunState(RunHooks[Any]):
             self._recall(data.model_data.input)
         agent = await self.in_control(data.agent)
         if self._handed_over is not None:  # a handoff's input_filter has run since the last call
-            self._handed_over.finish(data.model_data.input)
+            self._handed_over.finish(data.model_data.input, may_summarise=True)
         self._handed_over, self._last_input = None, list(data.model_data.input)
         return await self._reader.read(agent, data)
 
