@@ -242,3 +242,17 @@ def test_a_name_that_reads_as_a_glob_still_names_its_agent():
     with guard.request(TEXT):
         starred(then=Handoff("Analyst [EU]"))
         assert relay(guard, "starling")(then=guard.tool(lambda: "ran", name="pay")) == "ran"
+
+
+def test_check_judges_the_agents_that_a_glob_matches_and_notices_a_misspelt_withhold():
+    guard = Guard(max_hops=3)
+    guard.declare("w*", hands_to=["boss"])
+    guard.declare("w1", team="x")
+    guard.declare("boss", accepts="team:x")
+    guard.declare("Analyst [EU]")
+    guard.declare("w[12]")
+    assert guard.check() == []
+    assert {sender for sender, _ in guard.routes()} == {"w1", "boss", "Analyst [EU]"}
+    guard.declare("sercher", verbatim="withhold")
+    relay(guard, "searcher")
+    assert [finding.subject for finding in guard.check()] == ["sercher"]

@@ -70,11 +70,12 @@ def _routes(policy: Policy, fallback: str | None) -> Iterator[Finding]:
     for name, rules in {**policy.globs, **policy.declared}.items():
         for pattern in rules.hands_to or ():
             targets = [other for other in names if matches(other, [pattern])]
+            pairs = [(target, s) for target in targets for s in names if matches(s, [name])]
             if not targets and not policy.knows(pattern):
                 message = f"Agent {name!r} hands to {pattern!r}, which matches no agent."
-                message += " If it is a framework's, declare it."
+                message += " If it is a framework's, declare it by its own name."
                 yield Finding("route_to_nobody", name, message)
-            elif targets and not any(policy.accepts(target, name) for target in targets):
+            elif pairs and not any(policy.accepts(*pair) for pair in pairs):
                 message = f"Agent {name!r} hands to {pattern!r}, which doesn't accept it."
                 yield Finding("route_to_nobody", name, message)
         for value in rules.accepts or ():
@@ -111,7 +112,8 @@ def _names(policy: Policy, catalog: AgentCatalog) -> Iterator[Finding]:
 
     def has_limits(name: str) -> bool:
         rules = policy.rules(name)
-        return (rules.tools, rules.hands_to, rules.accepts) != (None, None, None)
+        limits = (rules.tools, rules.hands_to, rules.accepts)
+        return limits != (None, None, None) or rules.verbatim == "withhold"
 
     # Limits on a misspelt name leave the real agent free.
     free = [name for name in catalog if not has_limits(name)]

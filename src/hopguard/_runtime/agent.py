@@ -70,7 +70,7 @@ class ActiveAgent:
         self._package: HandoffPackage | None = None
         self._verbatim = "unchecked"
         self._would_add = 0, False  # characters, and whether the user's words are among them
-        self.echoes = turn.own.echo or request.config.policy.rules(turn.agent).echo
+        self.echoes = turn.own.echo or request.config.policy.of(turn.agent).rules.echo
         self.handle = request.recorder.agent(turn, parent, span)
         if violations:
             try:

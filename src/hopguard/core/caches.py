@@ -16,7 +16,7 @@ class CacheScope:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._before = ledger.shared
+        self._constraints, self._words = ledger.constraints_shared, ledger.words_shared
 
     def to_read(self) -> list[str]:
         """Return the suffixes to try on the framework's key, in this order. The last is empty."""
@@ -31,10 +31,10 @@ class CacheScope:
 
     def to_write(self) -> str:
         """Return the suffix for a result that has just been made."""
-        shared = self._ledger.shared
-        if shared == self._before or self._ledger.policy.mode != "enforce":
+        ledger = self._ledger
+        if ledger.constraints_shared is self._constraints or ledger.policy.mode != "enforce":
             return ""
-        return self._suffix(words=shared[1] > self._before[1])
+        return self._suffix(words=ledger.words_shared is not self._words)
 
     def _suffix(self, *, words: bool) -> str:
         ledger = self._ledger

@@ -39,8 +39,9 @@ class Ledger:
     ) -> None:
         self.policy = policy
         self.words = UserWords(text, earlier, policy.redact, found=found)
-        # How often a prompt or a service was given constraints, and the user's words.
-        self.shared = (0, 0)
+        # Each is a new object whenever a prompt or a service has been given that. Unlike a count,
+        # this needs no lock.
+        self.constraints_shared = self.words_shared = object()
         self._anchors: dict[str, dict[int, tuple[int, str]]] = {}
         self.constraints = policy.constraints
         self.limits = policy.limits
@@ -75,8 +76,9 @@ class Ledger:
 
     def note_shared(self, *, words: bool) -> None:
         """Something got the constraints, or the ``words`` too, so its result is not everyone's."""
-        with self.lock:
-            self.shared = self.shared[0] + 1, self.shared[1] + words
+        self.constraints_shared = object()
+        if words:
+            self.words_shared = self.constraints_shared
 
     def anchors_of(self, agent: str) -> dict[int, tuple[int, str]]:
         """Where each turn went in the agent's last prompt, so that its next one starts the same."""
@@ -188,10 +190,11 @@ class Ledger:
     def withdraw(self, pending: PendingHandoff, branch: Branch) -> None:
         """Drop a handoff that has found its receiver."""
         waiting = self.waiting_in(branch)
-        if pending in (others := waiting.get(pending.receiver, [])):
+        others = waiting.get(pending.receiver, [])
+        if others == [pending]:
+            del waiting[pending.receiver]
+        elif pending in others:
             others.remove(pending)
-            if not others:
-                del waiting[pending.receiver]
 
     def post(self, pending: PendingHandoff) -> None:
         turn = pending.sender

@@ -82,6 +82,11 @@ class Declared(NamedTuple):
     reading: Reading
 
 
+def _is_role(declared: str) -> bool:
+    """A role such as "Analyst [EU]" reads as a glob, and is still that agent's name."""
+    return " " in declared and "*" not in declared
+
+
 def _given(rules: AgentRules) -> list[tuple[str, Any]]:
     pairs = ((name, getattr(rules, name)) for name in AgentOptions.__annotations__)
     return [(name, value) for name, value in pairs if value is not None]
@@ -244,14 +249,14 @@ class Policy:
         return reading.under(own) if own.sets_reading else reading
 
     def knows(self, name: str) -> bool:
-        # A role such as "Analyst [EU]" reads as a glob, and is still that agent's name.
-        literal = name in self.declared or (name in self.globs and "*" not in name)
-        return literal or matches(name, self.patterns)
+        named = name in self.declared or (name in self.globs and _is_role(name))
+        return named or matches(name, self.patterns)
 
     def names(self) -> list[str]:
         """Every agent known by its own name, not only by a glob."""
         listed = (p for p in self.patterns if not is_glob(p))
-        return list(dict.fromkeys([*self.declared, *listed]))
+        roles = filter(_is_role, self.globs)
+        return list(dict.fromkeys([*self.declared, *roles, *listed]))
 
     def accepts(self, receiver: str, sender: str) -> bool:
         return self.refusing(receiver, sender) is None

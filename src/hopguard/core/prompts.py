@@ -14,7 +14,7 @@ from hopguard.core.layouts import MergedLayout, Placed
 from hopguard.core.ledger import Ledger
 from hopguard.core.policy import Reading
 from hopguard.core.turns import AgentTurn
-from hopguard.core.words import UserTurn
+from hopguard.core.words import NOTHING, UserTurn
 
 Status = Literal["present", "restored", "missing", "withheld", "unchecked"]
 
@@ -59,7 +59,7 @@ def review(ledger: Ledger, turn: AgentTurn, prompt: Any, delivery: Delivery = BA
     if ledger.policy.mode == "observe":
         status = "missing" if result.status == "restored" else result.status
         return result._replace(prompt=prompt, instructions=delivery.instructions, status=status)
-    if result.added_words or result.prompt is not prompt or result.added:
+    if result.added or result.prompt is not prompt:
         ledger.note_shared(words=result.added_words)
     return result
 
@@ -77,10 +77,7 @@ def wanted_turns(ledger: Ledger, turn: AgentTurn, reading: Reading) -> list[User
     """Return the turns that this agent is to have, the request last."""
     if reading.verbatim in ("withhold", "off"):
         return []
-    words = ledger.words
-    request = words.asked(turn.message.stand_in)
-    turns = [*words.background(request, reading.earlier_turns), request]
-    return [one for one in turns if one.text and not one.text.isspace()]
+    return ledger.words.selection(turn.message.stand_in, reading.earlier_turns).turns
 
 
 def locate(ledger: Ledger, turns: Sequence[UserTurn], chat: Sequence[ChatMessage]) -> list[int]:
@@ -97,19 +94,23 @@ def locate(ledger: Ledger, turns: Sequence[UserTurn], chat: Sequence[ChatMessage
 
 
 def _review_text(ledger: Ledger, turn: AgentTurn, prompt: str, reading: Reading) -> Review:
-    merged = ledger.policy.layout == "merged"
-    if reading.verbatim == "off" or (turn.first and not merged):
+    merged, mode = ledger.policy.layout == "merged", reading.verbatim
+    if mode == "off" or (turn.first and not merged):
         return Review(prompt, None, "unchecked")
-    turns = [] if turn.first else wanted_turns(ledger, turn, reading)
     rules, text = ledger.constraints.rendered, prompt
     if merged and not any(verbatim.HEADER in one.original for one in ledger.restorable(turn)):
         text = verbatim.without_blocks(text)
-    texts = [one.text for one in turns]
+    if turn.first or mode == "withhold":
+        (turns, texts, plain), whole = NOTHING, _status(True, reading, False)
+    else:
+        turns, texts, plain = ledger.words.selection(turn.message.stand_in, reading.earlier_turns)
+        whole = "present"
     places = verbatim.locate(texts, text)
-    for n, at in enumerate(places):
-        if at < 0:
+    if not plain and -1 in places:
+        texts = list(texts)
+        for n in (n for n, at in enumerate(places) if at < 0):
             texts[n], places[n] = _other_form(ledger, turns[n], text)
-    if reading.verbatim == "require" and _is_lacking(ledger, turn, turns, places):
+    if mode == "require" and _is_lacking(ledger, turn, turns, places):
         return Review(prompt, None, "missing", _lacking(ledger, turn))
     lost = -1 in places
     rules = verbatim.missing_constraints(rules, text) if rules else ""
@@ -118,8 +119,8 @@ def _review_text(ledger: Ledger, turn: AgentTurn, prompt: str, reading: Reading)
     if rules and merged:
         text = verbatim.GAP.join(filter(None, [rules, text]))
     if text == prompt:
-        return Review(prompt, None, _status(turn.first, reading, lost))
-    return Review(text, None, _status(turn.first, reading, lost), (), len(text) - len(prompt), lost)
+        return Review(prompt, None, whole)
+    return Review(text, None, "restored" if lost else whole, (), len(text) - len(prompt), lost)
 
 
 def _other_form(ledger: Ledger, turn: UserTurn, prompt: str) -> tuple[str, int]:

@@ -153,7 +153,7 @@ class PendingHandoff:
     It has no ``hop`` if it names nobody: the hop then counts when the next agent starts.
     """
 
-    __slots__ = ("content", "hop", "message", "said", "sender", "unclear", "violations")
+    __slots__ = ("content", "hop", "message", "receiver", "said", "sender", "unclear", "violations")
 
     def __init__(
         self, sender: AgentTurn, message: HandoffMessage, said: Hashable | None, hop: Hop | None
@@ -162,15 +162,12 @@ class PendingHandoff:
         self.message = message
         self.said = said
         self.hop = hop
+        self.receiver = hop.node.agent if hop else None
         self.content: bytes | None = None  # a hash of its message, once that has been needed
         self.unclear = False  # it was once taken for another, so its message may be that one's
         self.violations: Sequence[
             Violation
         ] = ()  # of one from another process, by this side's rules
-
-    @property
-    def receiver(self) -> str | None:
-        return self.hop.node.agent if self.hop else None
 
 
 Waiting = dict[str | None, list[PendingHandoff]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from hopguard.core.errors import ConfigurationError
 from hopguard.core.formats.base import MessageFormat
@@ -50,6 +50,17 @@ class UserTurn:
             vars(self).pop(derived, None)
 
 
+class Selection(NamedTuple):
+    """The turns that one agent is to have, the request last."""
+
+    turns: list[UserTurn]
+    texts: list[str]
+    plain: bool  # none of them has another form to look for
+
+
+NOTHING = Selection([], [], True)
+
+
 class UserWords:
     """The app either gives them, and all are restored, or the guard finds them in a history."""
 
@@ -66,6 +77,7 @@ class UserWords:
         self.withheld_from: set[str] = set()
         # Set where only the redacted words are known, because they came from another process.
         self.redact_to_compare: Redact | None = None
+        self._selections: dict[tuple[str, int | None], Selection] = {}
         self._stand_ins: dict[str, UserTurn] = {}
         self._edits: dict[bytes | None, str] = {}  # by a hash of the text that each replaced
 
@@ -73,7 +85,7 @@ class UserWords:
         """Take turns that were found only once the request was open, unless some are known."""
         if not self.earlier:
             self.earlier = [UserTurn(turn, self._redact) for turn in check_words("", earlier)]
-            self.found = True
+            self.found, self._selections = True, {}
             self.apply_edits(self._edits)
 
     def attach(self, attachments: Sequence[Any], format: MessageFormat) -> None:
@@ -85,6 +97,7 @@ class UserWords:
         turn = UserTurn(text, self._redact)
         if (known := self._stand_ins.setdefault(turn.text, turn)).original != text:
             known.add_version(text)
+            self._selections = {}
         return turn.text
 
     def asked(self, stand_in: str) -> UserTurn:
@@ -102,12 +115,25 @@ class UserWords:
             return []
         return [turn for turn in self.earlier[-1:] if len(turn.text) <= LONGEST_BACKGROUND]
 
+    def selection(self, stand_in: str, earlier_turns: int | None) -> Selection:
+        """Return the request and its background, less any blank turn."""
+        made = self._selections  # a change replaces it, so a stale result can't get in
+        if (found := made.get((stand_in, earlier_turns))) is None:
+            request = self.asked(stand_in)
+            turns = [
+                t for t in (*self.background(request, earlier_turns), request) if t.text.strip()
+            ]
+            plain = self.redact_to_compare is None and not any(t.other_forms for t in turns)
+            found = made[stand_in, earlier_turns] = Selection(turns, [t.text for t in turns], plain)
+        return found
+
     def edit(self, turn: UserTurn, text: str) -> None:
         """The app has changed this turn, and from now on it is restored only as changed."""
         if text not in turn.versions:
             turn.add_version(text)
             turn.text, turn.edited = UserTurn(text, self._redact).text, True
             turn.add_version(turn.text)
+            self._selections = {}
             self._edits[fingerprint(turn.original)] = turn.text
 
     def edits(self) -> dict[bytes | None, str]:
