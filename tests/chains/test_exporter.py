@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from hopguard import Constraint, Guard, NoRequest
 from hopguard.telemetry import ChainExporter
-from hopguard.telemetry._chains.chain import Span
+from hopguard.telemetry._chains.chain import Span, Step
 from tests.chains.team import provider_for, team
 
 
@@ -216,3 +216,13 @@ def test_a_broken_pipe_does_not_end_the_app():
 def test_rich_is_loaded_only_to_print():
     code = "import sys, hopguard; hopguard.Guard(max_hops=1); assert 'rich' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+def test_an_agent_from_which_the_words_are_withheld(out, mode):
+    team(provider_for(ChainExporter(out)), mode=mode, verbatim="withhold")("b done")
+    assert lines(out)[-1] == "└── b  request withheld"
+
+
+def test_steps_that_differ_only_in_what_enforcing_would_add_are_equal():
+    assert Step("agent", "a", would_add=1) == Step("agent", "a", would_add=2, would_add_words=True)

@@ -89,3 +89,39 @@ def test_a_file_inside_a_package(tmp_path, command):
 def test_a_bad_target_gets_one_line(app, refusal, source, target, cause):
     app(source)
     assert cause in refusal("check", target)
+
+
+def test_a_glob_is_no_agent_but_its_routes_are_drawn(app, command):
+    declared = "guard.declare('w1'); guard.declare('w2'); guard.declare('w*', hands_to=['end'])"
+    app(SOUND + declared)
+    result = command("check", "checked_app", "--mermaid")
+    assert result.status == 0
+    assert result.out.splitlines()[3:] == [
+        '    a2["w1"]',
+        '    a3["w2"]',
+        "    a0 --> a1",
+        "    a2 --> a1",
+        "    a3 --> a1",
+    ]
+    assert "The rules for 'w*' apply to 'w1', 'w2'." in result.err
+    assert "no faults in 4 agents, 3 routes" in result.err
+
+
+def test_a_glob_that_matches_nobody_is_said_but_is_no_fault(app, command):
+    app(SOUND + "guard.declare('serch*', verbatim='withhold')")
+    result = command("check", "checked_app")
+    assert result.status == 0
+    assert "'serch*' match no agent" in result.out
+
+
+def test_a_fault_in_a_globs_rules(app, command):
+    app(SOUND + "guard.declare('tri*', tools=['raed'])")
+    result = command("check", "checked_app")
+    assert result.status == 1
+    assert "'raed', which matches no tool" in result.out
+
+
+def test_a_role_with_brackets_is_an_agent(app, command):
+    app(SOUND + "guard.declare('Analyst [EU]', hands_to=['end'])")
+    out = command("check", "checked_app").out
+    assert out == "Guard desk: no faults in 3 agents, 2 routes, 1 constraint.\n"

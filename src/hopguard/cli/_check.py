@@ -15,6 +15,7 @@ from types import ModuleType
 
 from hopguard import Guard
 from hopguard.cli._errors import CommandError
+from hopguard.core.constraints import matches
 from hopguard.telemetry._chains.drawing import counted, printable
 
 
@@ -45,11 +46,24 @@ def run(args: argparse.Namespace) -> int:
         print(printable(finding.message), file=out)
     if any(finding.kind == "unmatched_tool" for finding in findings) and not tools:
         print("If a framework runs such a tool, name it with --tools.", file=out)
+    for glob in guard._config.policy.globs:
+        if glob not in agents:
+            print(printable(_reach(glob, agents)), file=out)
     sizes = {"agent": len(agents), "route": len(routes), "constraint": len(guard.constraints)}
     checked = ", ".join(counted(size, noun) for noun, size in sizes.items())
     verdict = counted(len(findings), "fault") if findings else "no faults"
     print(f"Guard {printable(guard.name)}: {verdict} in {checked}.", file=out)
     return 1 if findings else 0
+
+
+def _reach(glob: str, agents: list[str]) -> str:
+    """A glob that matches nobody is no fault: a framework's agents are unknown until they run."""
+    if matched := [name for name in agents if matches(name, [glob])]:
+        return f"The rules for {glob!r} apply to {', '.join(map(repr, matched))}."
+    return (
+        f"The rules for {glob!r} match no agent that the guard knows yet. "
+        "If they are for a framework's agents, check the spelling."
+    )
 
 
 def _load(target: str) -> Guard:

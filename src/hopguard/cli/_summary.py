@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from hopguard.cli._additions import Additions, additions
 from hopguard.telemetry._chains.chain import Chain
 
 
@@ -54,6 +55,7 @@ class Summary:
     violations: list[ViolationCount]
     spread: list[Spread]
     advice: Advice
+    would_add: list[Additions]
 
 
 def by_guard(chains: list[Chain]) -> dict[str, list[Chain]]:
@@ -103,6 +105,7 @@ def summarise(guard: str, chains: list[Chain]) -> Summary:
             for depth in sorted({depth for depth, _ in depths})
         ],
         advice=_advice(chains),
+        would_add=additions(chains),
     )
 
 

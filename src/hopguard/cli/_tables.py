@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -9,9 +10,10 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from hopguard.cli._additions import Additions
 from hopguard.cli._summary import Summary, summarise
 from hopguard.telemetry._chains.chain import Chain
-from hopguard.telemetry._chains.drawing import counted, draw, show, shown
+from hopguard.telemetry._chains.drawing import LONGEST_TEXT, counted, draw, printable, show, shown
 
 MOST_ROWS = 15
 BAR_WIDTH = 40
@@ -32,6 +34,7 @@ def print_report(
             "Violations": _violations(summary),
             "Hops per request, as max_hops counts them": _spread(summary),
             "Limit": _advice(summary),
+            "What enforcing would add to prompts": _additions(summary.would_add),
         }
         for title, section in sections.items():
             if parts := list(section):
@@ -142,3 +145,59 @@ def _advice(summary: Summary) -> Iterator[Text]:
             f"Left out: {counted(advice.cut_short, 'request')} that the limit stopped with no sign "
             'of ping-pong. Use mode="observe" to learn how far such requests go.'
         )
+
+
+def _additions(agents: list[Additions]) -> Iterator[RenderableType]:
+    if measured := [one for one in agents if one.runs]:
+        yield _additions_table(measured[:MOST_ROWS])
+        yield from _rest(len(measured))
+        yield from _receivers([one.agent for one in measured if one.with_words])
+    if unmeasured := sum(one.unmeasured for one in agents):
+        yield Text(
+            f"No figures for {counted(unmeasured, 'agent run')}, which an older hopguard observed. "
+            "Upgrade it and observe again before you enforce."
+        )
+    if lacking := [one.agent for one in agents if one.unmeasured_missing]:
+        yield Text("In those runs, these agents lacked the user's words, and so may get them:")
+        yield from (shown(f"  {agent}", "yellow") for agent in lacking[:MOST_ROWS])
+        yield from _rest(len(lacking))
+
+
+def _additions_table(agents: list[Additions]) -> Table:
+    numbers = "runs", "added to", "with user's words", "median chars", "max chars"
+    table = _table(agent=False, **dict.fromkeys(numbers, True))
+    for one in agents:
+        words = f"{one.with_words:,}" + (f" ({one.withheld:,} withheld)" if one.withheld else "")
+        table.add_row(
+            shown(one.agent),
+            f"{one.runs:,}",
+            f"{one.added:,}",
+            words,
+            f"{one.median_characters:,}",
+            f"{one.max_characters:,}",
+            style="bold yellow" if one.with_words else None,
+        )
+    return table
+
+
+def _receivers(agents: list[str]) -> Iterator[Text]:
+    if not agents:
+        yield Text("In these runs, enforcing would add the user's words to no agent's prompt.")
+        return
+    yield Text()
+    yield Text(
+        f"{counted(len(agents), 'agent')} would start to receive the user's words.", "bold yellow"
+    )
+    yield Text("If an agent should not get them, add its line to your app:")
+    for agent in agents[:MOST_ROWS]:
+        yield Text(f'  guard.declare({_literal(agent)}, verbatim="withhold")', no_wrap=True)
+    yield from _rest(len(agents))
+
+
+def _literal(agent: str) -> str:
+    """A Python string that names this agent in `guard.declare`, which would read it as a glob."""
+    rest = "*" if len(agent) > LONGEST_TEXT else ""
+    if rest or "*" in agent or "?" in agent:  # a name such as "Analyst [EU]" works as it is
+        agent = re.sub(r"[*?[]", r"[\g<0>]", agent[:LONGEST_TEXT]) + rest
+    escaped = agent.replace("\\", "\\\\").replace('"', '\\"')
+    return f'"{printable(escaped)}"'

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from hopguard.core import errors
@@ -40,6 +40,10 @@ class Step:
     fixed: bool = False
     ping_pong: bool = False
     verbatim: str = ""
+    # What enforcing would add, or None if the span doesn't say. Steps that differ only in this
+    # are drawn alike, so they are equal.
+    would_add: int | None = field(default=None, compare=False)
+    would_add_words: bool = field(default=False, compare=False)
     approval: str = ""
     violation: str = ""
     constraints: tuple[str, ...] = ()
@@ -146,6 +150,8 @@ def read_step(scope: str, attributes: Mapping[str, object], failed: bool) -> Ste
         fixed=flag(names.FIXED),
         ping_pong=flag(names.PING_PONG),
         verbatim=text(names.VERBATIM),
+        would_add=count(names.WOULD_ADD) if names.WOULD_ADD in attributes else None,
+        would_add_words=flag(names.WOULD_ADD_WORDS),
         approval=text(names.APPROVAL),
         violation=text(names.VIOLATION),
         constraints=tuple(filter(None, text(names.CONSTRAINT).split(","))),

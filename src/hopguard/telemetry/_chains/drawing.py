@@ -32,8 +32,14 @@ def console(file: IO[str] | None = None, *, stderr: bool = False) -> Console:
 
 
 def show(out: Console, *parts: RenderableType) -> None:
-    """Prints without the spaces with which rich pads a table's lines."""
+    """Prints without the spaces with which rich pads a table's lines.
+
+    Text that is marked `no_wrap` stays on one line, so that it can be copied.
+    """
     for part in parts:
+        if isinstance(part, Text) and part.no_wrap:
+            out.print(part, soft_wrap=True)
+            continue
         for segments in out.render_lines(part, pad=False):
             line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
             line.rstrip()
@@ -114,6 +120,8 @@ def _describe(step: Step) -> Iterator[Text]:
         yield shown(step.name, "bold cyan")
         if step.verbatim in ("restored", "missing"):
             yield Text(f"request {step.verbatim}", "yellow")
+        elif step.verbatim == "withheld":  # the app asked for that, so it is no warning
+            yield Text("request withheld", "dim")
     elif step.kind == "handoff":
         verb = "delegates to " if step.delegation else "hands to "
         yield Text.assemble(verb, shown(step.name or "the next agent", "cyan"))
