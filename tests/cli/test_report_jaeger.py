@@ -9,6 +9,7 @@ import pytest
 from opentelemetry.exporter.zipkin.json import ZipkinExporter
 from opentelemetry.sdk.resources import Resource
 
+from hopguard import Guard
 from hopguard.telemetry._services import ServicePerAgentExporter
 from tests.chains.team import provider_for, team
 from tests.observability import servers
@@ -85,3 +86,18 @@ def test_reaching_the_limit_is_said(stack, ids, command):
 def test_what_it_does_not_have(stack, ids, refusal):
     assert "has no service 'spilt'" in refusal("report", stack.jaeger, "--service", "spilt")
     assert "trace not found" in refusal("report", f"{stack.jaeger}/trace/abc")
+
+
+def test_what_enforcing_would_add(stack, ids, report):
+    """This comes last, since it adds a request to those that the other tests count."""
+    zipkin = ZipkinExporter(endpoint=stack.variables["OTEL_EXPORTER_ZIPKIN_ENDPOINT"])
+    provider = provider_for(zipkin, resource=Resource({"service.name": "observed"}))
+    guard = Guard(max_hops=1, mode="observe", tracer_provider=provider)
+    search = guard.agent(lambda task: "found", name="search")
+    guard.run(guard.agent(lambda task: search("hotels"), name="planner"), "Book Oslo for two.")
+    servers.eventually(lambda: stored(stack, "observed") == 4)
+    found = report(stack.jaeger, "--service", "observed")["would_add"]
+    assert [(one["agent"], one["added"], one["with_words"]) for one in found] == [
+        ("search", 1, 1),
+        ("planner", 0, 0),
+    ]
