@@ -95,21 +95,12 @@ class ActiveAgent:
         for probe in AGENT_PROBES:
             prompt = probe.prompt(self, prompt)
         request = self.request
-        observing = request.config.policy.mode == "observe"
-        try:
+        if request.ledger.policy.mode == "observe":
+            review = self._observe(prompt, delivery)
+        else:
             review = prompts.review(request.ledger, self.turn, prompt, delivery)
-        except Exception as error:
-            if not observing:
-                raise
-            log_failure("Reading a prompt", error)
-            return Review(prompt, delivery.instructions, "unchecked")
         if self._verbatim in ("unchecked", "present") and review.status != "unchecked":
             self._verbatim = review.status
-        if observing:
-            self._would_add = (
-                self._would_add[0] + review.added,
-                self._would_add[1] or review.added_words,
-            )
         if review.lost_attachments:
             logger.warning(
                 "attachments=True, but %r reads another message format than the request came in, "
@@ -119,6 +110,18 @@ class ActiveAgent:
         if review.violations:
             request.report(review.violations, self.handle)
         return review
+
+    def _observe(self, prompt: Any, delivery: Delivery) -> Review:
+        """Note what enforcing would do. The prompt stays as it is, whatever goes wrong."""
+        try:
+            review = prompts.review(self.request.ledger, self.turn, prompt, delivery)
+        except Exception as error:
+            log_failure("Reading a prompt", error)
+            review = Review(prompt, None, "unchecked")
+        characters, words = self._would_add
+        self._would_add = characters + review.added, words or review.added_words
+        status = "missing" if review.status == "restored" else review.status
+        return review._replace(prompt=prompt, instructions=delivery.instructions, status=status)
 
     def echo(self) -> None:
         if (echo := self.echoes) and self.turn.constraints.carried:
@@ -200,7 +203,10 @@ def start_agent(
 ) -> ActiveAgent:
     """Give ``agent`` control, or raise."""
     request.check()
-    turn, hop, violations = request.ledger.arrive(agent, position, start)
+    ledger = request.ledger
+    turn, hop, violations = ledger.arrive(agent, position, start)
+    if start.resumes or not ledger.words.request.original:
+        ledger.complete(turn, start)
     if hop is None:
         return ActiveAgent(request, turn, parent, span, violations)
     announce(request, hop, violations)

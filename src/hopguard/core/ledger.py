@@ -199,10 +199,11 @@ class Ledger:
     def post(self, pending: PendingHandoff) -> None:
         turn = pending.sender
         with self.lock:
-            self.leave_waiting(pending, turn.position.branch)
+            branch = turn.position.branch
+            self.leave_waiting(pending, branch)
             # A generator that yields a handoff has passed control, though it is still open.
-            if turn.position.branch.lead is turn.position:
-                turn.position.branch.move(turn)
+            if branch.lead is turn.position:
+                branch.move(turn)
 
     def arrive(
         self, agent: str, position: CallPosition, start: AgentStart
@@ -211,20 +212,6 @@ class Ledger:
 
         Returns its turn, the hop if that is made only now, and any violations.
         """
-        turn, hop, violations = self._arrive(agent, position, start)
-        if start.resumes:
-            turn.first = False
-        if not self.words.request.original:
-            caller = position.branch.within
-            stand_in = (caller and caller.message.stand_in) or self.words.stand_in(start.stand_in)
-            turn.message = turn.message._replace(stand_in=stand_in)
-            if hop is not None:
-                hop.message = turn.message
-        return turn, hop, violations
-
-    def _arrive(
-        self, agent: str, position: CallPosition, start: AgentStart
-    ) -> tuple[AgentTurn, Hop | None, list[Violation]]:
         branch, before, own = position.branch, position.tip.turn, start.own
         reachable = (agent,) if start.exists else None
         with self.lock:
@@ -257,6 +244,17 @@ class Ledger:
                 before.made = before.made or []
                 before.made.append(hop)
             return self.receive(hop, position, own), hop, violations
+
+    def complete(self, turn: AgentTurn, start: AgentStart) -> None:
+        """Finish a turn that follows a pause, or that is in a request with no text."""
+        if start.resumes:
+            turn.first = False
+        if not self.words.request.original:
+            caller = turn.position.branch.within
+            stand_in = (caller and caller.message.stand_in) or self.words.stand_in(start.stand_in)
+            turn.message = turn.message._replace(stand_in=stand_in)
+            if turn.hop is not None:
+                turn.hop.message = turn.message
 
     def carry_on(
         self, before: AgentTurn, position: CallPosition, repeats: Repeats, own: AgentRules

@@ -33,7 +33,7 @@ BARE = Delivery()
 
 
 class Review(NamedTuple):
-    """In observe mode the prompt is always the one that came in, and the rest is what would be."""
+    """What an agent is to get, and what that took."""
 
     prompt: Any  # the very object that came in, if nothing had to change
     instructions: str | None
@@ -56,9 +56,6 @@ def review(ledger: Ledger, turn: AgentTurn, prompt: Any, delivery: Delivery = BA
     else:
         lacks = reading.verbatim == "require" and not turn.first
         return Review(prompt, None, "unchecked", _lacking(ledger, turn) if lacks else ())
-    if ledger.policy.mode == "observe":
-        status = "missing" if result.status == "restored" else result.status
-        return result._replace(prompt=prompt, instructions=delivery.instructions, status=status)
     if result.added or result.prompt is not prompt:
         ledger.note_shared(words=result.added_words)
     return result
