@@ -5,7 +5,7 @@ import os
 import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,14 +19,14 @@ os.environ.update(
 )
 
 from crewai import Agent, BaseLLM, Crew, Process, Task  # noqa: E402
-from crewai.hooks import InterceptionPoint  # noqa: E402
+from crewai.hooks import InterceptionPoint, before_llm_call, unregister_before_llm_call_hook  # noqa: E402
 from crewai.hooks.dispatch import scoped_hooks  # noqa: E402
 from crewai.tools import tool  # noqa: E402
 
 import hopguard  # noqa: E402
 from hopguard.adapters.crewai import ADAPTER  # noqa: E402
 from hopguard.testing.conformance import Driver  # noqa: E402
-from hopguard.testing.conformance.world import Call, Say  # noqa: E402
+from hopguard.testing.conformance.world import Call, Say, redacted  # noqa: E402
 
 
 def as_call(action):
@@ -43,6 +43,28 @@ def flatten(messages):
             yield from (("assistant", said), ("tool", result))
         else:
             yield message["role"], message.get("content") or ""
+        yield from (("picture", name) for name in message.get("files") or ())
+
+
+def redact(context):
+    for message in context.messages:
+        if isinstance(message.get("content"), str):
+            message["content"] = redacted(message["content"])
+
+
+@contextmanager
+def hooked(hook, *roles):
+    """Have a global ``before_llm_call`` hook on these agents, for the block."""
+
+    def on_these(context):
+        return hook(context) if context.agent and context.agent.role in roles else None
+
+    if roles:
+        before_llm_call(on_these)
+    try:
+        yield
+    finally:
+        unregister_before_llm_call_hook(on_these)
 
 
 class Model(BaseLLM):
@@ -54,6 +76,9 @@ class Model(BaseLLM):
 
     def supports_function_calling(self):
         return self.native()
+
+    def supports_multimodal(self):
+        return True
 
     def get_context_window_size(self):
         return 1_000_000
@@ -169,12 +194,22 @@ class CrewAIDriver(Driver):
         history = [] if app.conversations is None else app.conversations.get(conversation, [])
         if history:
             inputs["crew_chat_messages"] = json.dumps(history)
-        with scoped_hooks(app.hooks) if app.hooks else nullcontext():
+        redacting = hooked(redact, *(a.name for a in app.world.agents.values() if a.redacts))
+        with redacting, scoped_hooks(app.hooks) if app.hooks else nullcontext():
             answer = self.kick_off(app, app.crew, inputs, style)
         if app.conversations is not None:
             turn = [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
             app.conversations[conversation] = history + turn
         return answer
+
+    def run_with_picture(self, app, text, style):
+        """Put it where a task's ``input_files`` go. Those need the package crewai-files."""
+
+        def attach(context):
+            context.messages[1]["files"] = {"receipt": b"picture"}
+
+        with hooked(attach, app.world.entry.name):
+            return self.run(app, text, style)
 
     def start(self, app, text, style, conversation):
         """The crew runs to its end, so there is never a pause to resume."""

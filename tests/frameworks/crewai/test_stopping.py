@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 from crewai.events.event_context import get_current_parent_id
@@ -111,6 +112,28 @@ def test_a_cancelled_crew_whose_thread_runs_on_stays_gated(mode, spans):
     asyncio.run(give_up())  # waits for the thread
     carried_on = mode == "observe"
     assert (bool(world.ran), bool(world.seen_by("second"))) == (carried_on, carried_on)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_streams_run_opens_at_the_first_read(is_async, spans):
+    crew = hopguard.instrument(driver.team(handoff()).crew, make_guard())
+    crew.stream = True
+
+    async def read():
+        stream = await crew.akickoff({"request": REQUEST})
+        started = time.time_ns()
+        async for _ in stream:
+            pass
+        return started
+
+    if is_async:
+        started = asyncio.run(read())
+    else:
+        stream = crew.kickoff({"request": REQUEST})
+        started = time.time_ns()
+        list(stream)
+    (workflow,) = workflows(spans)
+    assert workflow.start_time >= started
 
 
 def test_a_stream_read_after_its_request_was_left_is_still_in_it():

@@ -11,6 +11,7 @@ from crewai.hooks import HookAborted
 from crewai.utilities.agent_utils import is_inside_event_loop
 
 from hopguard.adapters import AgentRun, PatchedCall, Run
+from hopguard.adapters.crewai.caches import watch_cache
 from hopguard.adapters.crewai.descriptions import description_of
 from hopguard.adapters.crewai.models import watch_model
 from hopguard.adapters.crewai.state import (
@@ -134,6 +135,7 @@ def _acting(here: CrewFrame, seat: CrewAgentState, executor: Any) -> Iterator[No
     try:
         with state.aborting():
             watch_model(executor.llm)
+            watch_cache(executor)
         with seat.handle.inside(), FRAMES.at(CrewFrame(state, seat)), gating():
             yield
         with state.aborting():

@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any
 
 from hopguard.adapters import HostedTool, PatchedCall
+from hopguard.adapters.crewai.messages import WITH_FILES, format_for
 from hopguard.adapters.crewai.spec import ADAPTER, MODEL_METHODS
-from hopguard.adapters.crewai.state import FRAMES, CrewAgentState, where
+from hopguard.adapters.crewai.state import FRAMES, CrewAgentState, CrewRunState, where
 
 
 def watch_model(llm: Any) -> None:
@@ -48,13 +49,22 @@ def _reading(patched: PatchedCall) -> Iterator[Callable[[], Any]]:
     with here.state.aborting():
         if here.tool is None and _is_its_turn(seat, messages, kwargs.get("from_agent")):
             seat.said.clear()
-            seen = seat.handle.before_model(messages, tools=_offered(llm))
+            _show_files(here.state, seat, messages)
+            seen = seat.handle.before_model(messages, format_for(llm), tools=_offered(llm)).messages
             if args:
                 proceed = partial(patched.original, llm, seen, *args[1:], **kwargs)
             else:
                 proceed = partial(patched.proceed, messages=seen)
     with FRAMES.at(replace(here, in_model=True)):
         yield proceed
+
+
+def _show_files(state: CrewRunState, seat: CrewAgentState, messages: list[Any]) -> None:
+    """A crew has no user message. The files that its first task is given stand for the user's."""
+    if any(task is seat.executor.task for task in state.tasks[:1]):
+        for message in messages:
+            if isinstance(message, Mapping) and message.get("files"):
+                state.run.notice([{**message, "content": ""}], WITH_FILES)
 
 
 def _offered(llm: Any) -> Iterator[HostedTool | Mapping[str, Any]]:

@@ -80,7 +80,7 @@ def _kick_off(method: str, call: PatchedCall) -> Any:
     # `kickoff_async` and streams call `kickoff` in their turn.
     if guard is None or (here and here.state.crew is crew and not here.state.started):
         return call.proceed()
-    restored = None if method == "replay" else apply_checkpoint(crew, call["from_checkpoint"])
+    restored = None if method == "replay" else apply_checkpoint(crew, call.get("from_checkpoint"))
     if restored is not None:  # start it as CrewAI would, but guarded
         copy_marks(crew, restored)
         call.original, call.args = getattr(type(restored), method), (restored, *call.args[1:])
@@ -88,8 +88,11 @@ def _kick_off(method: str, call: PatchedCall) -> Any:
     _check_agents(crew, guard)
     for task in crew.tasks:
         note_description(task, description_of(task))
-    run = Run(guard, "", earlier=_earlier(call["inputs"]))
-    state = CrewRunState(run, crew, in_batch=isinstance(FRAMES.get(), CrewBatch))
+    inputs = _inputs(method, call)
+    earlier = _earlier(inputs)
+    run = Run(guard, "", earlier=earlier)
+    given = [*(value for value in inputs.values() if isinstance(value, str)), *earlier]
+    state = CrewRunState(run, crew, given, in_batch=isinstance(FRAMES.get(), CrewBatch))
     streams = crew.stream and method != "replay"
     if method in ("kickoff_async", "akickoff"):
         return _astream(call, state) if streams else run.call(_arun, call, state)
@@ -118,8 +121,8 @@ def _stream(call: PatchedCall, state: CrewRunState) -> Any:
     with inside():
         output = call.proceed()
     ADAPTER.require(output, "_sync_iterator")
-    output._sync_iterator = state.run.call(
-        relay, output._sync_iterator, step=inside, whole=state.running()
+    output._sync_iterator = state.run.stream(
+        partial(relay, output._sync_iterator, step=inside, whole=state.running())
     )
     return output
 
@@ -129,15 +132,22 @@ async def _astream(call: PatchedCall, state: CrewRunState) -> Any:
     with inside():
         output = await call.proceed()
     ADAPTER.require(output, "_async_iterator")
-    output._async_iterator = state.run.call(
-        arelay, output._async_iterator, step=inside, whole=state.running()
+    output._async_iterator = state.run.astream(
+        partial(arelay, output._async_iterator, step=inside, whole=state.running())
     )
     return output
 
 
-def _earlier(inputs: Any) -> list[str]:
+def _inputs(method: str, call: PatchedCall) -> Mapping[str, Any]:
+    """An app's own wrapper may hide the parameter's name, but not its position."""
+    at = 2 if method == "replay" else 1
+    inputs = call.get("inputs", call.args[at] if at < len(call.args) else None)
+    return inputs if isinstance(inputs, Mapping) else {}
+
+
+def _earlier(inputs: Mapping[str, Any]) -> list[str]:
     """The user's turns in the conversation that the crew is given."""
-    if isinstance(inputs, Mapping) and (history := inputs.get(CHAT_HISTORY)):
+    if history := inputs.get(CHAT_HISTORY):
         with suppress(ValueError):  # CrewAI reports it, unless a callback converts it first
             return user_turns(json.loads(str(history)))
     return []

@@ -16,6 +16,12 @@ MODEL_METHODS = [
     for name in ("call", "acall")
 ]
 
+# Put on the class of an agent's tool cache, which may be the app's own.
+CACHE_METHODS = [
+    Patch(name, f".caches:{name}", why="No hook sees a key, which is only the call's arguments.")
+    for name in ("read", "add")
+]
+
 ADAPTER = Adapter(
     distribution="crewai",
     tested=">=1.15.3,<1.16",
@@ -61,6 +67,18 @@ ADAPTER = Adapter(
                 "Agent.kickoff.",
             )
             for name in ("invoke", "invoke_async")
+        ),
+        Patch(
+            "crewai.utilities.agent_utils:_setup_before_llm_call_hooks",
+            ".redaction:executor_hooks",
+            reads=("executor_context",),
+            why="No hook can go before the app's global ones, or run after one that blocks a call.",
+        ),
+        Patch(
+            "crewai:BaseLLM._invoke_before_llm_call_hooks",
+            ".redaction:provider_hooks",
+            reads=("messages",),
+            why="No hook can go before the app's global ones, to see what they change.",
         ),
         Patch(
             "crewai:Agent._check_execution_error",

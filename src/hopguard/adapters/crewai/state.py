@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,16 +10,19 @@ from typing import Any
 from crewai.hooks import HookAborted
 
 from hopguard import Violation
-from hopguard.adapters import AgentRun, Frames, Run, ToolRun
+from hopguard.adapters import AgentRun, CacheScope, Frames, Run, ToolRun
 from hopguard.adapters.crewai.spec import ADAPTER
 
 
 class CrewRunState:
     """One kickoff. ``crew`` is ``None`` where a tool kicks off an agent in a run of its own."""
 
-    def __init__(self, run: Run, crew: Any = None, *, in_batch: bool = False) -> None:
+    def __init__(
+        self, run: Run, crew: Any = None, given: Sequence[str] = (), *, in_batch: bool = False
+    ) -> None:
         self.run = run
         self.crew = crew
+        self.given = given  # the texts of its inputs and of the user's earlier turns
         self.in_batch = in_batch
         self.started = False
         self.over = False
@@ -91,6 +94,7 @@ class CrewToolCall:
     """What lasts between the two tool hooks. CrewAI runs both, and the tool, in one context."""
 
     arguments: Any  # the very object that both hooks get
+    cache: CacheScope
     ending: ExitStack = field(default_factory=ExitStack)
     refusal: str | None = None
 
@@ -103,6 +107,7 @@ class CrewFrame:
     tool: ToolRun | None = None  # that call, if the gate has let it through
     delegate: CrewAgentState | None = None  # whom the running delegation tool is about to call
     in_model: bool = False  # a model's `call` may go through its base class's, or call itself
+    in_cache: bool = False  # and so may a cache's methods
 
 
 class CrewBatch:

@@ -36,7 +36,7 @@ def _before(context: Any) -> None:
     here = where()
     if here is None or (seat := here.seat) is None:
         return
-    call = CrewToolCall(context.tool_input)
+    call = CrewToolCall(context.tool_input, here.state.run.cache_scope())
     with here.state.aborting():
         tool = getattr(getattr(context.tool, "func", None), "__self__", None)
         if isinstance(tool, (DelegateWorkTool, AskQuestionTool)):

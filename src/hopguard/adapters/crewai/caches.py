@@ -1,0 +1,48 @@
+"""Keeps a tool's or a coworker's cached result from a request with other words or constraints."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from hopguard.adapters import PatchedCall
+from hopguard.adapters.crewai.spec import ADAPTER, CACHE_METHODS
+from hopguard.adapters.crewai.state import FRAMES, CrewFrame, where
+
+
+def watch_cache(executor: Any) -> None:
+    if (cache := _cache_of(executor)) is not None:
+        ADAPTER.patch_class(type(cache), *CACHE_METHODS)
+
+
+def read(call: PatchedCall, _: object) -> Any:
+    if (here := _frame_of(call)) is None:
+        return call.proceed()
+    scope = here.state.run.cache_scope()
+    with FRAMES.at(replace(here, in_cache=True)):
+        for suffix in scope.to_read():
+            if (found := call.proceed(input=call.kwargs["input"] + suffix)) is not None:
+                scope.hit(suffix)
+                return found
+    return None
+
+
+def add(call: PatchedCall, _: object) -> Any:
+    if (here := _frame_of(call)) is None:
+        return call.proceed()
+    # With no note of where the work began, it may have been made from anything.
+    suffix = here.call.cache.to_write() if here.call else here.state.run.cache_scope().to_read()[0]
+    with FRAMES.at(replace(here, in_cache=True)):
+        return call.proceed(input=call.kwargs["input"] + suffix)
+
+
+def _cache_of(executor: Any) -> Any:
+    return executor.tools_handler.cache if executor.tools_handler else None
+
+
+def _frame_of(call: PatchedCall) -> CrewFrame | None:
+    """The same class also holds what a ``@CrewBase`` class has built."""
+    here = where()
+    if here is None or here.seat is None or here.in_cache or "input" not in call.kwargs:
+        return None
+    return here if call.instance is _cache_of(here.seat.executor) else None
