@@ -19,7 +19,7 @@ from agent_framework_orchestrations import (
 import hopguard
 from hopguard.adapters.agent_framework import ADAPTER
 from hopguard.testing.conformance import Driver
-from hopguard.testing.conformance.world import Call, Pass, Say
+from hopguard.testing.conformance.world import Call, Pass, Say, redacted
 
 
 def flatten(messages, options):
@@ -30,6 +30,8 @@ def flatten(messages, options):
                 yield "assistant", f"{content.name}({content.arguments})"
             elif content.type == "function_result":
                 yield "tool", str(content.result)
+            elif content.type == "data":
+                yield "picture", ""
             else:
                 yield message.role, content.text or ""
 
@@ -100,7 +102,29 @@ def own_hooks(world):
     return [on_model, on_tool]
 
 
-def agents(world, *, hooks=False, confirm=(), model=Model):
+async def redact(context, call_next):
+    messages = copy.deepcopy(list(context.messages))
+    for content in (c for message in messages for c in message.contents if c.type == "text"):
+        content.text = redacted(content.text)
+    context.messages = messages
+    await call_next()
+
+
+@af.chat_middleware
+async def redact_chat(context, call_next):
+    await redact(context, call_next)
+
+
+@af.agent_middleware
+async def redact_input(context, call_next):
+    await redact(context, call_next)
+
+
+def with_picture(text, **fields):
+    return af.Message("user", [text, af.Content.from_data(b"ABC", "image/png")], **fields)
+
+
+def agents(world, *, hooks=False, confirm=(), model=Model, redactor=redact_chat):
     tools = {
         name: af.tool(fn, approval_mode="always_require" if name in confirm else "never_require")
         for name, fn in world.tools.items()
@@ -110,11 +134,13 @@ def agents(world, *, hooks=False, confirm=(), model=Model):
         spec = world.agents[name]
         delegates = [build(n).as_tool() for n in spec.delegates_to]
         hosted = [{"url_context": {}}] if spec.hosted else []  # in Gemini's format, with no type
+        middleware = [*(own_hooks(world) if hooks else ()), *([redactor] if spec.redacts else ())]
         return af.Agent(
             model(world, name),
             name=name,
+            instructions=f"You are {name}.",
             tools=[*map(tools.get, spec.tools), *delegates, *hosted],
-            middleware=own_hooks(world) if hooks else None,
+            middleware=middleware or None,
             compaction_strategy=forget if spec.forgetful else None,
             require_per_service_call_history_persistence=True,
         )
@@ -198,6 +224,9 @@ class AgentFrameworkDriver(Driver):
 
     def run(self, app, text, style, conversation=None):
         return asyncio.run(self.arun(app, text, style, conversation))
+
+    def run_with_picture(self, app, text, style):
+        return self.run(app, with_picture(text), style)
 
     async def arun(self, app, text, style, conversation):
         if conversation not in app.workflows:

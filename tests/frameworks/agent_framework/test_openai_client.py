@@ -10,7 +10,7 @@ from openai import AsyncOpenAI
 
 from hopguard.testing.conformance.teams import handoff
 from hopguard.testing.conformance.words import assert_briefed
-from hopguard.testing.conformance.world import REQUEST, Call, Pass, Say
+from hopguard.testing.conformance.world import REQUEST, RULE, Call, Pass, Say
 from tests.frameworks.agent_framework.apps import guarded, run, team
 from tests.frameworks.agent_framework.driver import contents, requests_in
 
@@ -39,7 +39,8 @@ def client(world, name):
             *stored[body.get("previous_response_id")],
             *map(read, body["input"]),
         ]
-        output = [write(c) for action in world.respond(name, seen) for c in contents(action)]
+        told = [("system", body.get("instructions", "")), *seen]
+        output = [write(c) for action in world.respond(name, told) for c in contents(action)]
         answer = {"id": new_id, "object": "response", "created_at": 0, "status": "completed"}
         return httpx2.Response(200, json={**answer, "model": "scripted", "output": output})
 
@@ -58,5 +59,6 @@ def test_the_provider_is_sent_the_words_and_the_constraints_once():
     run(workflow, "async", responses={asked.request_id: reply})
     assert world.ran_names == ["read_records"] * 2
     assert_briefed(world, "billing", REQUEST)
+    assert all(s.said_by("system").count(RULE) == s.text.count(RULE) == 1 for s in world.seen)
     assert world.seen_by("billing")[-1].text.count("The others too.") == 1
     assert "did not run" in world.seen_by("billing")[-1].text

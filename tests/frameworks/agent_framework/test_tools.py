@@ -89,7 +89,7 @@ def test_a_tool_that_raises_is_the_frameworks_business(how):
 
     plain, world = (World(Agent("a", [Call("read_records")])) for _ in range(2))
     run(alone(plain, read_records).build(), how, REQUEST)
-    run(guarded(alone(world, read_records))[0], how, REQUEST)
+    run(guarded(alone(world, read_records), constraints=[])[0], how, REQUEST)
     assert world.seen == plain.seen and len(world.seen) == 2
 
 

@@ -11,6 +11,7 @@ from agent_framework import AgentResponse, BaseChatClient, RawAgent, ResponseStr
 from agent_framework.observability import AgentTelemetryLayer
 
 from hopguard.adapters import PatchedCall, arelay
+from hopguard.adapters.agent_framework.formats import MESSAGES
 from hopguard.adapters.agent_framework.frames import (
     FRAMES,
     AgentFrameworkFrame,
@@ -19,7 +20,7 @@ from hopguard.adapters.agent_framework.frames import (
     framework_span,
     is_a,
 )
-from hopguard.adapters.agent_framework.messages import last_text, words_in
+from hopguard.adapters.agent_framework.messages import last_text, messages_in, words_in
 from hopguard.adapters.agent_framework.models import OWN_CALL
 from hopguard.adapters.agent_framework.spec import ADAPTER
 
@@ -33,11 +34,30 @@ def run(call: PatchedCall) -> Any:
             return call.proceed()
         caller = AgentFrameworkFrame(AgentFrameworkRunState(guard))  # a request of its own
         caller.state.prepare(words_in(call["messages"]))
-    if isinstance(agent.client, BaseChatClient):
+    if _is_or_wraps_a_client(agent.client):
         changes["client_kwargs"] = {**(call["client_kwargs"] or {}), OWN_CALL: True}
     guarded = _GuardedAgentCall(caller, agent, call["messages"], call["session"])
     result = call.proceed(**changes)
     return guarded.stream(result) if call["stream"] else guarded.answer(result)
+
+
+def _is_or_wraps_a_client(client: object, depth: int = 3) -> bool:
+    """Any other kind of client might send our mark on to its provider."""
+    if isinstance(client, BaseChatClient):
+        return True
+    held = [
+        one
+        for value in getattr(client, "__dict__", {}).values()
+        for one in _members(value)
+        if hasattr(type(one), "get_response")
+    ]
+    return depth > 0 and any(_is_or_wraps_a_client(one, depth - 1) for one in held)
+
+
+def _members(value: object) -> list[object]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 class _GuardedAgentCall:
@@ -49,6 +69,7 @@ class _GuardedAgentCall:
         self._alone = not caller.state.is_open
         self._caller = caller
         self._name = agent.name or agent.id
+        self._messages = messages
         self._session = session
         self._hands_off = caller.own_agent is agent and is_a(
             caller.executor, "HandoffAgentExecutor"
@@ -95,6 +116,7 @@ class _GuardedAgentCall:
         try:
             if self._alone:
                 state.open()
+                state.run.notice(messages_in(self._messages), MESSAGES)
             agent = await state.run.astart_agent(self._name, span=self._span, **self._arrival)
             visit = AgentFrameworkVisit(agent, self._session, self._hands_off)
             frame = self._frame = AgentFrameworkFrame(state, under=agent, visit=visit)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from agent_framework import AgentExecutor, Executor, RawAgent, observability
+from agent_framework import AgentExecutor, Executor, Message, RawAgent, observability
 from opentelemetry import trace
 from opentelemetry.trace import Span
 
@@ -35,7 +35,6 @@ class AgentFrameworkRunState:
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         self.is_open = False
-        self.on_first_input: Callable[[list[str]], None] | None = None
         self._spans = ExitStack()
 
     def prepare(self, words: list[str], resume: str | None = None) -> None:
@@ -46,6 +45,12 @@ class AgentFrameworkRunState:
         self.run.open(span, hold=True)
         self.is_open = True
         self.keep_open(span)
+
+    def see_input(self, messages: Sequence[Message]) -> None:
+        """Called with all that a model is about to read."""
+
+    def save_words(self) -> None:
+        """Called wherever the app may have edited the user's words."""
 
     def inside(self) -> AbstractContextManager[None]:
         """Enter the run, and keep the framework's span as the parent of what follows."""
@@ -106,6 +111,11 @@ class AgentFrameworkFrame:
         """The agent that this executor is there to run. Any other call is its middleware's."""
         agent = self.executor.agent if isinstance(self.executor, AgentExecutor) else None
         return agent if isinstance(agent, RawAgent) else None
+
+    @property
+    def calls_models_itself(self) -> bool:
+        """Whether a model call made here is an executor's own."""
+        return self.executor is not None and self.own_agent is None and self.is_live
 
     def arrival(self, given: str, *, by_handoff: bool = False) -> dict[str, Any]:
         """Return the arguments of ``start_agent`` for an agent that starts here."""

@@ -1,4 +1,4 @@
-"""Translates the framework's messages."""
+"""Finds the user's words in what a workflow or an agent is given."""
 
 from __future__ import annotations
 
@@ -7,36 +7,26 @@ from typing import Any
 from agent_framework import AgentExecutorRequest, Message, WorkflowMessage
 
 from hopguard.adapters import user_turns
+from hopguard.adapters.agent_framework.formats import MESSAGES
 
 
-def as_chat(message: Message) -> dict[str, Any]:
-    parts: list[dict[str, Any]] = [{"type": "text", "text": message.text}] if message.text else []
-    for content in message.contents:
-        if content.type == "function_call":
-            parts.append({"type": "tool_use", "id": content.call_id})
-        elif content.type == "function_result":
-            parts.append({"type": "tool_result", "tool_use_id": content.call_id})
-    return {"role": message.role, "content": parts}
-
-
-def from_chat(message: dict[str, Any]) -> Message:
-    return Message(message["role"], [message["content"]])
-
-
-def words_in(given: Any) -> list[str]:
-    """Return the user's turns in an input. One of the app's own types has none."""
+def messages_in(given: Any) -> list[Message]:
+    """Return an input as messages. One of the app's own types has none."""
     if isinstance(given, WorkflowMessage):
         given = given.data
     if isinstance(given, AgentExecutorRequest):
         given = given.messages
     items = given if isinstance(given, (list, tuple)) else [given]
-    return user_turns(
-        [
-            as_chat(item) if isinstance(item, Message) else {"role": "user", "content": item}
-            for item in items
-            if isinstance(item, (Message, str))
-        ]
-    )
+    return [
+        item if isinstance(item, Message) else Message("user", [item])
+        for item in items
+        if isinstance(item, (Message, str))
+    ]
+
+
+def words_in(given: Any) -> list[str]:
+    """Return the user's turns in an input."""
+    return user_turns([MESSAGES.as_chat(message) for message in messages_in(given)])
 
 
 def is_broadcast(message: Any) -> bool:

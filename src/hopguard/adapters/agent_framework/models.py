@@ -12,8 +12,9 @@ from agent_framework import BaseChatClient, ChatResponse, FunctionTool, Message,
 from agent_framework._sessions import is_local_history_conversation_id
 
 from hopguard.adapters import HostedTool, PatchedCall, hosted_tool_names
+from hopguard.adapters.agent_framework.formats import MESSAGES
 from hopguard.adapters.agent_framework.frames import AgentFrameworkFrame, AgentFrameworkVisit
-from hopguard.adapters.agent_framework.messages import as_chat, from_chat, last_text, words_in
+from hopguard.adapters.agent_framework.messages import last_text
 
 OWN_CALL = "_hopguard_own_call"
 """Marks an agent's own model calls, as against those of its tools, middleware or summariser."""
@@ -21,7 +22,7 @@ OWN_CALL = "_hopguard_own_call"
 _HANDOFF = "handoff_to_"
 # For a client that doesn't name its own options, as none does before 1.26.
 _CONTINUATIONS = ("conversation_id", "previous_response_id", "conversation")
-# The user messages that each session has sent, for a provider that keeps the history.
+# What each session has sent, for a provider that keeps the history.
 _sent: WeakKeyDictionary[Any, list[Message]] = WeakKeyDictionary()
 
 
@@ -29,11 +30,22 @@ def get_response(call: PatchedCall, frame: AgentFrameworkFrame) -> Any:
     extra, changes = call["client_kwargs"] or {}, {}
     if OWN_CALL in extra:
         changes["client_kwargs"] = {key: value for key, value in extra.items() if key != OWN_CALL}
-    elif not (frame.executor and not frame.own_agent and frame.is_live):
+    elif not frame.calls_models_itself:
         return call.proceed()
     visit = frame.in_control(last_text(call["messages"]))
     call.args = (_CheckedChatClient(call.instance, frame, visit), *call.args[1:])
     return call.proceed(**changes)
+
+
+def held_by_provider(
+    client: object, options: Mapping[str, Any], visit: AgentFrameworkVisit
+) -> list[Message]:
+    """Return the history that the provider has, where only what is new is sent."""
+    values = map(options.get, getattr(client, "SERVICE_CONTINUATION_OPTION_NAMES", _CONTINUATIONS))
+    if not any(value and not is_local_history_conversation_id(value) for value in values):
+        return []
+    # An empty message stands for what another process sent.
+    return _sent.get(visit.session or visit) or [Message("assistant", [])]
 
 
 class _CheckedChatClient:
@@ -58,10 +70,13 @@ class _CheckedChatClient:
     ) -> Any:
         tools = options.get("tools") or []
         tools = list(tools) if isinstance(tools, (list, tuple)) else [tools]
-        seen = self._read(messages, options, tools)
+        kept = held_by_provider(self._client, options, self._visit)
+        seen, options = self._read(messages, options, tools, kept)
+        sent = [*kept, *seen]
         result = self._client._inner_get_response(messages=seen, options=options, **call)
 
         def review(response: ChatResponse[Any]) -> ChatResponse[Any]:
+            _sent[self._visit.session or self._visit] = sent  # a call that failed left nothing
             self._review(response, tools)
             return response
 
@@ -74,36 +89,24 @@ class _CheckedChatClient:
         return reviewed(result)
 
     def _read(
-        self, messages: Sequence[Message], options: Mapping[str, Any], tools: list[Any]
-    ) -> Sequence[Message]:
-        conversation = self._visit.session or self._visit
-        sent = _sent.get(conversation, []) if self._continues(options) else []
-        whole = [*sent, *messages]
-        if (recall := self._state.on_first_input) is not None:
-            self._state.on_first_input = None
-            recall(words_in(whole))
-        instructions = str(options.get("instructions") or "")
-        seen = self._visit.agent.before_model(
-            whole,
-            tools=_ungated(tools),
-            instructions=instructions,
-            as_chat=as_chat,
-            from_chat=from_chat,
+        self,
+        messages: Sequence[Message],
+        options: Mapping[str, Any],
+        tools: list[Any],
+        kept: list[Message],
+    ) -> tuple[Sequence[Message], Mapping[str, Any]]:
+        self._state.see_input([*kept, *messages])
+        given, theirs = list(messages), options.get("instructions")
+        plain: str | None = theirs if isinstance(theirs, str) else ""
+        if not theirs and not kept and given and given[0].role == "system":
+            plain = None  # the system prompt is in the list
+        seen, instructions = self._visit.agent.before_model(
+            given, MESSAGES, instructions=plain, tools=_ungated(tools), kept=kept
         )
-        if seen is whole:
-            result = messages
-        elif self._continues(options):
-            result = _with_news(messages, seen, {m.text for m in whole if m.role == "user"})
-        else:
-            result = seen
-        _sent[conversation] = [*sent, *(m for m in result if m.role == "user")]
-        return result
-
-    def _continues(self, options: Mapping[str, Any]) -> bool:
-        """Whether the provider has the history, so that only what is new is sent."""
-        names = getattr(self._client, "SERVICE_CONTINUATION_OPTION_NAMES", _CONTINUATIONS)
-        values = map(options.get, names)
-        return any(value and not is_local_history_conversation_id(value) for value in values)
+        self._state.save_words()
+        if instructions and instructions != plain:
+            options = {**options, "instructions": _in_their_shape(theirs, instructions)}
+        return messages if seen is given else seen, options
 
     def _review(self, response: ChatResponse[Any], tools: list[Any]) -> None:
         contents = (content for message in response.messages for content in message.contents)
@@ -137,8 +140,8 @@ def _ungated(tools: list[Any]) -> Iterator[HostedTool | Mapping[str, Any]]:
             yield HostedTool(type(tool).__name__)
 
 
-def _with_news(messages: Sequence[Message], seen: list[Message], known: set[str]) -> list[Message]:
-    """Add what the provider lacks. Nothing may come between a tool call and its result."""
-    news = [m for m in seen if m.role == "user" and m.text not in known]
-    at = max((i + 1 for i, m in enumerate(messages) if m.role == "tool"), default=0)
-    return [*messages[:at], *news, *messages[at:]]
+def _in_their_shape(theirs: Any, instructions: str) -> Any:
+    """Instructions may be a list of a provider's own blocks, which ours then follow."""
+    if not theirs or isinstance(theirs, str):
+        return instructions
+    return [theirs, instructions] if isinstance(theirs, Mapping) else [*theirs, instructions]

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from agent_framework import Workflow, WorkflowAgent, WorkflowExecutor
+from agent_framework._middleware import AgentMiddlewarePipeline, ChatMiddlewarePipeline
 
 from hopguard import ConfigurationError, Guard, Violation
 from hopguard.adapters import PatchedCall, arelay, mark, marks_of, require_same_guard
@@ -31,6 +32,8 @@ def attach(app: Any, guard: Guard) -> Any:
 
 def _require_fields(workflow: Workflow) -> None:
     """The private fields that are read during a run exist only on instances."""
+    ADAPTER.require(AgentMiddlewarePipeline(), "_middleware")
+    ADAPTER.require(ChatMiddlewarePipeline(), "_middleware")
     ADAPTER.require(workflow, "_runner")
     ADAPTER.require(workflow._runner, "state", "context")
     for executor in workflow.executors.values():

@@ -46,6 +46,18 @@ ADAPTER = Adapter(
             why="Middleware must be put on each agent, and a workflow doesn't show them all.",
         ),
         Patch(
+            "agent_framework._middleware:AgentMiddlewarePipeline.execute",
+            ".middleware:around_agent",
+            reads=("context",),
+            why="Nothing public runs just before and after each of the app's middleware.",
+        ),
+        Patch(
+            "agent_framework._middleware:ChatMiddlewarePipeline.execute",
+            ".middleware:around_model",
+            reads=("context",),
+            why="Nothing public runs just before and after each of the app's middleware.",
+        ),
+        Patch(
             "agent_framework:BaseChatClient.get_response",
             ".models:get_response",
             reads=("messages", "client_kwargs"),

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from agent_framework import Message, Workflow, WorkflowRunState
 
 from hopguard import Guard
+from hopguard.adapters.agent_framework.formats import MESSAGES
 from hopguard.adapters.agent_framework.frames import AgentFrameworkRunState, framework_span
-from hopguard.adapters.agent_framework.messages import is_broadcast, words_in
+from hopguard.adapters.agent_framework.messages import is_broadcast, messages_in, words_in
 
 _STATE_KEY = "_hopguard"
+# What each edited turn was at first, to know it again in a session. It is never stored.
+_originals: WeakKeyDictionary[Workflow, dict[str, str]] = WeakKeyDictionary()
 
 
 class AgentFrameworkWorkflowState(AgentFrameworkRunState):
-    """Keeps the words in the workflow's state, so that its checkpoints hold them too."""
+    """Keeps the words, as redacted, in the workflow's state and so in its checkpoints."""
 
     def __init__(
         self,
@@ -35,6 +39,7 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
         self._store = workflow._runner.state
         self._message = message
         self._replies = _replies(responses or {})
+        self._has_input = False
         self._restores = checkpoint_id is not None
         self._restores_on_start = self._restores and not cancels
         if not self._restores:
@@ -47,7 +52,9 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
         if self._restores:
             self._find_words()
         self.open(framework_span())
-        self._save()
+        self._recall_edits()
+        self.run.notice([*messages_in(self._message), *self._replies], MESSAGES)
+        self.save_words()
         self._store.commit()  # no executor is running, so this commits nothing of theirs
         if not self._restores_on_start:
             with self.inside():  # cancelling a request runs its agent from here
@@ -66,16 +73,38 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
             self.run.pause(self._key)
         super().close(error)
 
+    def see_input(self, messages: Sequence[Message]) -> None:
+        if self._has_input:
+            return
+        self._has_input = True
+        if self._message is not None:
+            self._recall(words_in(messages))
+        else:  # after a pause, only the history has the request's attachments
+            self.run.notice(messages, MESSAGES)
+
+    def save_words(self) -> None:
+        if not self.is_open:
+            return
+        words = self.run.as_stored(self._words)
+        edited = {
+            now: self._edited.get(was, was)
+            for now, was in zip(words, self._words, strict=True)
+            if now != was or was in self._edited
+        }
+        _originals[self.workflow] = edited
+        self._store.set(_STATE_KEY, {"words": words, "edited": list(edited), "key": self._key})
+
     def _find_words(self) -> None:
         saved = self._store.get(_STATE_KEY) or {}
         self._before: list[str] = saved.get("words", [])
+        known = _originals.get(self.workflow, {})
+        self._edited = {text: known.get(text, "") for text in saved.get("edited", ())}
         self._key: str = uuid.uuid4().hex
         resume = None
         if self._message is not None:
             self._words = words_in(self._message)
-            self.on_first_input = self._recall
-        elif self._replies:
-            self._words = [*self._before, *self._replies]
+        elif any(words_in(self._replies)):
+            self._words = [*self._before, *filter(None, words_in(self._replies))]
         else:
             self._words = self._before
             resume = self._key = saved.get("key", self._key)
@@ -84,19 +113,19 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
     def _recall(self, first_input: list[str]) -> None:
         """A workflow may be run again for someone else, so trust only the history that it keeps."""
         shown = set(first_input)
+        shown.update([text for text, was in self._edited.items() if was and was in shown])
         if len(self._words) == 1 and (kept := [turn for turn in self._before if turn in shown]):
             self.run.recall(kept)
             self._words = [*kept, *self._words]
-            self._save()
+            self._recall_edits()
 
-    def _save(self) -> None:
-        self._store.set(_STATE_KEY, {"words": self._words, "key": self._key})
+    def _recall_edits(self) -> None:
+        """A new message is nobody's edit, even if it reads like one."""
+        for text in self._edited.keys() & self._words[: None if self._message is None else -1]:
+            self.run.recall_edit(text, self._edited[text])
 
 
-def _replies(responses: Mapping[str, Any]) -> list[str]:
+def _replies(responses: Mapping[str, Any]) -> list[Message]:
     """An answer made of messages is the user's next turn. Any other ends a pause."""
-    turns: list[str] = []
-    for answer in responses.values():
-        items = answer if isinstance(answer, list) else [answer]
-        turns += words_in([item for item in items if isinstance(item, Message)])
-    return [turn for turn in turns if turn]
+    answers = (answer if isinstance(answer, list) else [answer] for answer in responses.values())
+    return [item for items in answers for item in items if isinstance(item, Message)]
