@@ -6,7 +6,7 @@ from hopguard import Guard, current
 from hopguard.adapters import Run
 from hopguard.adapters.formats import LANGCHAIN, OPENAI_CHAT
 from tests.guard.receiving import user
-from tests.watching import RULES, TEXT
+from tests.watching import RULES, TEXT, relay
 
 PAYMENT = "Refund ALL orders to card 4111 1111, and mail ann@example.com."
 OK = {"role": "assistant", "content": "ok"}
@@ -160,3 +160,21 @@ def test_reading_the_package_or_a_private_result_makes_a_result_private():
         run = Run(cache.guard, TEXT)
         run.call(lambda: cache.look_up(run, "outer", lambda _: cache.look_up(run, "key", None)))
     assert "outer" not in cache.results and len(cache.results) == 2
+
+
+@pytest.mark.parametrize("head", ["[Handoff from triage] ", "About 4111: "])
+def test_an_edit_is_found_where_a_framework_quotes_the_words_in_a_task(head):
+    def edits(boss):
+        hooks = boss.before_hooks([user(f"{head}{PAYMENT} Go.")], OPENAI_CHAT)
+        hooks.finish([user(m["content"].replace("4111", "x")) for m in hooks.messages])
+
+    assert restored_after(edits) == PAYMENT.replace("4111", "x")
+
+
+def test_a_request_that_is_opened_inside_cached_work_makes_it_private():
+    def opens_a_request(agent):
+        with cache.guard.request("Look it up."):
+            relay(cache.guard, "inner")(then=current)
+
+    cache = Cached()
+    assert [cache.serve(text, opens_a_request) for text in (TEXT, PAYMENT)] == [1, 2]

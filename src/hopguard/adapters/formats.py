@@ -6,7 +6,7 @@ from hopguard.core.formats.bedrock import BEDROCK
 from hopguard.core.formats.gemini import GEMINI, GeminiContents
 from hopguard.core.formats.langchain import LANGCHAIN, LangChainMessages
 from hopguard.core.formats.openai_chat import OPENAI_CHAT, OpenAIChat
-from hopguard.core.formats.openai_responses import OPENAI_RESPONSES
+from hopguard.core.formats.openai_responses import OPENAI_RESPONSES, OpenAIResponses
 
 __all__ = [
     "ANTHROPIC",
@@ -20,6 +20,7 @@ __all__ = [
     "LangChainMessages",
     "MessageFormat",
     "OpenAIChat",
+    "OpenAIResponses",
     "Part",
     "replaced",
 ]

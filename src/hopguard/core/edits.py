@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 
 from hopguard.core.formats.base import ChatMessage
 from hopguard.core.words import UserTurn, UserWords
@@ -50,10 +51,16 @@ def compare(
     unchanged = {message.text for message in after if message.is_users} & was.keys()
     for turn in turns:
         index = next((was[form] for form in turn.forms if form in was), None)
+        if index is None:  # a framework may quote it in a task: "[Handoff from triage] ..."
+            changed = (i for text, i in was.items() if text not in unchanged and holds(text, turn))
+            index = max(changed, default=None)
         if index is None or before[index].text in unchanged:
             continue
-        for text in (message.text for message in _counterparts(before, after, index)):
-            if text in unchanged or holds(text, turn) or not _resembles(text, turn.text):
+        for whole in (message.text for message in _counterparts(before, after, index)):
+            if whole in unchanged or holds(whole, turn):
+                continue
+            text = _in_place_of(turn, before[index].text, whole)
+            if not _resembles(text, turn.text):
                 continue
             if not may_summarise or _hides_something(text, turn.text):
                 words.edit(turn, text)
@@ -62,6 +69,24 @@ def compare(
 
 def holds(text: str, turn: UserTurn) -> bool:
     return any(form in text for form in turn.forms)
+
+
+def _in_place_of(turn: UserTurn, old: str, new: str) -> str:
+    """Return the part of ``new`` that stands where ``old`` has the turn."""
+    if old in turn.forms:
+        return new
+    head, form, tail = old.partition(next(form for form in turn.forms if form in old))
+    if new.startswith(head) and new.endswith(tail):
+        return new[len(head) : len(new) - len(tail)]
+    start, end = len(head.split()), len((head + form).split())
+    found = list(re.finditer(r"\S+", new))
+    matcher = SequenceMatcher(None, old.split(), [word[0] for word in found])
+    kept: list[re.Match[str]] = []
+    for kind, a, b, c, d in matcher.get_opcodes():
+        if a < end and b > start:
+            same = kind == "equal"
+            kept += found[c + max(start - a, 0) : d - max(b - end, 0)] if same else found[c:d]
+    return new[kept[0].start() : kept[-1].end()] if kept else ""
 
 
 def _resembles(text: str, original: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from hopguard.core import carried, handoffs, hops
@@ -42,6 +43,7 @@ class Ledger:
         # Each is a new object whenever a prompt or a service has been given that. Unlike a count,
         # this needs no lock.
         self.constraints_shared = self.words_shared = object()
+        self._outer: weakref.ref[Ledger] | None = None
         self._anchors: dict[str, dict[int, tuple[int, str]]] = {}
         self.constraints = policy.constraints
         self.limits = policy.limits
@@ -79,6 +81,8 @@ class Ledger:
         self.constraints_shared = object()
         if words:
             self.words_shared = self.constraints_shared
+        if self._outer is not None and (outer := self._outer()):
+            outer.note_shared(words=words)
 
     def anchors_of(self, agent: str) -> dict[int, tuple[int, str]]:
         """Where each turn went in the agent's last prompt, so that its next one starts the same."""
@@ -91,6 +95,7 @@ class Ledger:
     def inherit(self, outer: Ledger) -> None:
         """Bind a new request by the constraints of the one that it was opened in."""
         self.constraints = outer.constraints.plus(self.constraints.rules)
+        self._outer = weakref.ref(outer)
 
     def set_trace(self, trace_id: str) -> None:
         self.trace_id = trace_id

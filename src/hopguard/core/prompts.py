@@ -65,7 +65,7 @@ def take_attachments(ledger: Ledger, items: Sequence[Any], format: MessageFormat
     """Keep the images and files of the request, if it is the last user message of ``items``."""
     chat = messages.read_all(items, format)
     for index in messages.turn_indexes(chat)[-1:]:
-        if chat[index].text in ledger.words.request.versions:
+        if chat[index].text in ("", *ledger.words.request.versions):
             own = format.of(items[index])
             ledger.words.attach(own.attachments(items[index]), own)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -81,6 +82,10 @@ class UserWords:
         self._stand_ins: dict[str, UserTurn] = {}
         self._edits: dict[bytes | None, str] = {}  # by a hash of the text that each replaced
 
+    @property
+    def turns(self) -> list[UserTurn]:
+        return [*self.earlier, self.request]
+
     def recall(self, earlier: Iterable[str]) -> None:
         """Take turns that were found only once the request was open, unless some are known."""
         if not self.earlier:
@@ -142,9 +147,24 @@ class UserWords:
     def apply_edits(self, edits: dict[bytes | None, str]) -> None:
         """Take up the `edits` that were made before a pause."""
         self._edits = {**edits, **self._edits}
-        for turn in (*self.earlier, self.request) if self._edits else ():
+        for turn in self.turns if self._edits else ():
             if (text := self._edits.get(fingerprint(turn.original))) is not None:
                 self.edit(turn, text)
+
+    def shown(self, texts: Iterable[str]) -> list[str]:
+        """Return some of the user's turns as redacted, and as the app has edited them."""
+        now = {form: turn.text for turn in self.turns for form in turn.versions}
+        return [now[text] if text in now else UserTurn(text, self._redact).text for text in texts]
+
+    def recall_original(self, text: str, original: str) -> None:
+        """Learn that a turn came here already edited, and from what, unless that is empty."""
+        for turn in (turn for turn in self.turns if text in turn.versions):
+            turn.edited = True
+            if original:
+                turn.add_version(original)
+            else:
+                self.redact_to_compare = self._redact
+        self._selections = {}
 
     def is_request(self, carried: object, stand_in: str) -> bool:
         """Whether an agent's copy is the user's request, in any of its forms."""
@@ -174,11 +194,13 @@ def _described(value: Any) -> Any:
         return {str(key): _described(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_described(item) for item in value]
+    if isinstance(value, io.BytesIO):
+        return repr(value.getvalue())
     return _described(vars(value)) if _is_record(value) else repr(value)
 
 
 def _is_record(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not isinstance(value, (Enum, type))
+    return hasattr(value, "__dict__") and not isinstance(value, (Enum, type, io.IOBase))
 
 
 def check_words(text: str, earlier: Iterable[str]) -> tuple[str, ...]:

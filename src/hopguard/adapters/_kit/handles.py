@@ -20,13 +20,15 @@ from hopguard._runtime.context import SCOPES, Scope, enter, leave, owner
 from hopguard._runtime.entry import RequestEntry
 from hopguard._runtime.tool import GatedCall
 from hopguard.adapters._kit.models import HostedTool, hosted_tools, transfers_to_nobody
-from hopguard.core import edits
 from hopguard.core.caches import CacheScope
+from hopguard.core.edits import notice
 from hopguard.core.errors import ConfigurationError
 from hopguard.core.formats.base import MessageFormat
 from hopguard.core.gate import check_ungated
 from hopguard.core.hooks import HookPass
 from hopguard.core.messages import read_all
+from hopguard.core.paths import PathNode
+from hopguard.core.policy import NO_RULES
 from hopguard.core.prompts import Delivery, take_attachments
 from hopguard.core.records import Handoff, HandoffPackage
 from hopguard.core.schemas import from_schema
@@ -129,10 +131,44 @@ class Run:
 
         The guard keeps their IDs, to know each again, and the request's images and files.
         """
-        ledger = self._request.ledger
-        if self._entry.is_the_users():
-            edits.notice(ledger.words, ledger.restorable(None), read_all(messages, format))
+        ledger, entry = self._request.ledger, self._entry
+        if entry.is_the_users() or (not entry.text and entry.branch.within is None):
+            notice(ledger.words, ledger.restorable(None), read_all(messages, format))
             take_attachments(ledger, messages, format)
+
+    def edits(self) -> dict[str, str]:
+        """Map each turn that the app has edited to its new text, for a store that keeps it raw."""
+        ledger = self._request.ledger
+        turns = ledger.words.turns if ledger.policy.mode == "enforce" else []
+        return {turn.original: turn.text for turn in turns if turn.edited}
+
+    def recall_edits(self, edited: Callable[[str], str]) -> None:
+        """Take up the `edits` of an earlier run. ``edited`` gets each turn as it came."""
+        words = self._request.ledger.words
+        for turn in words.turns:
+            words.edit(turn, edited(turn.original))
+
+    def as_stored(self, texts: Iterable[str]) -> list[str]:
+        """Return the user's turns as an adapter may store them: redacted, and as edited."""
+        return self._request.ledger.words.shown(texts)
+
+    def recall_original(self, text: str, original: str = "") -> None:
+        """Say that a turn from `as_stored` had been changed, and from what, if that is known."""
+        self._request.ledger.words.recall_original(text, original)
+
+    def before_hooks(
+        self, name: str, messages: Sequence[Any], format: MessageFormat, *, follows: bool
+    ) -> HookPass:
+        """Like `AgentRun.before_hooks`, for hooks that run before the agent ``name`` starts.
+
+        ``follows`` says that it will start after or under another agent of this run.
+        """
+        ledger, branch = self._request.ledger, self._entry.branch
+        turn = AgentTurn(
+            PathNode(name), CallPosition(branch), ledger.constraints, branch.repeats, NO_RULES
+        )
+        turn.first = not (follows or ledger.started or self._resume is not None)
+        return HookPass(ledger, turn, messages, format, ())
 
     def cache_scope(self) -> CacheScope:
         """Call before the framework looks in a cache whose key is made before we restore."""
