@@ -8,18 +8,32 @@ from dataclasses import dataclass
 
 os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
 
-from pydantic_ai import Agent, AgentRunResultEvent, DeferredToolRequests, Tool, ToolOutput
+from pydantic_ai import (
+    Agent,
+    AgentRunResultEvent,
+    BinaryContent,
+    DeferredToolRequests,
+    Tool,
+    ToolOutput,
+)
 from pydantic_ai.agent import WrapperAgent
-from pydantic_ai.capabilities import Hooks, NativeTool
-from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.capabilities import Hooks, NativeTool, ProcessHistory
+from pydantic_ai.messages import (
+    ModelMessagesTypeAdapter,
+    ModelResponse,
+    TextPart,
+    ToolCallPart,
+    UserPromptPart,
+)
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from pydantic_ai.native_tools import XSearchTool
 
 import hopguard
 from hopguard.adapters.pydantic_ai import ADAPTER
 from hopguard.testing.conformance import Driver
-from hopguard.testing.conformance.world import Call, Pass, Say
+from hopguard.testing.conformance.world import Call, Pass, Say, redacted
 
+PICTURE = BinaryContent(b"ABC", media_type="image/png")
 ROLES = {"system-prompt": "system", "user-prompt": "user", "text": "assistant"}
 
 
@@ -29,6 +43,9 @@ def flatten(messages, info):
         for part in message.parts:
             if isinstance(part, ToolCallPart):
                 yield "assistant", f"{part.tool_name}({part.args_as_json_str()})"
+            elif isinstance(part, UserPromptPart) and not isinstance(part.content, str):
+                yield "user", "\n".join(item for item in part.content if isinstance(item, str))
+                yield from (("picture", "") for i in part.content if isinstance(i, BinaryContent))
             else:
                 yield ROLES.get(part.part_kind, "tool"), str(getattr(part, "content", ""))
 
@@ -58,6 +75,11 @@ def model(world, name):
                 }
 
     return FunctionModel(respond, stream_function=stream)
+
+
+def redact(messages):
+    stored = ModelMessagesTypeAdapter.dump_json(messages).decode()
+    return ModelMessagesTypeAdapter.validate_json(redacted(stored))
 
 
 def hooks_for(world):
@@ -151,12 +173,14 @@ class PydanticAIDriver(Driver):
             ]
             passes = [ToolOutput(asking(n), name=f"hand_off_to_{n}") for n in spec.passes_to]
             hosted = [NativeTool(XSearchTool())] if spec.hosted else []
+            redacts = [ProcessHistory(redact)] if spec.redacts else []
             built[name] = Agent(
                 model(world, name),
                 name=name,
+                instructions=f"You are {name}.",
                 tools=[*tools, *(Tool(asking(n), name=n) for n in spec.delegates_to)],
                 output_type=[str, DeferredToolRequests, *passes],
-                capabilities=[*([hooks_for(world)] if hooks else []), *hosted],
+                capabilities=[*([hooks_for(world)] if hooks else []), *hosted, *redacts],
             )
             built[name].instrument = self.own_spans
         return list(built.values())
@@ -209,6 +233,9 @@ class PydanticAIDriver(Driver):
                 text, history = run_once(agent, None, style, **approve(text, history))
         histories[conversation] = history
         return text
+
+    def run_with_picture(self, app, text, style):
+        return self.run(app, [text, PICTURE], style)
 
     def run_many(self, app, texts, style):
         async def everyone():

@@ -40,7 +40,8 @@ def test_the_words_are_restored_after_a_history_processor_and_never_stored():
     )
     result = handed(make_guard(), world, REQUEST, billing=billing)
     assert_briefed(world, "billing", REQUEST)
-    assert [seen.said_by("system") for seen in world.seen_by("billing")] == ["Be brief."] * 2
+    first, second = (seen.said_by("system") for seen in world.seen_by("billing"))
+    assert first == second and first.startswith("Be brief.\n\n") and RULE in first
     assert RULE not in result.all_messages_json().decode()
 
 

@@ -7,11 +7,13 @@ from contextlib import AbstractContextManager
 from contextvars import copy_context
 from typing import Any, Literal, NamedTuple
 
-from pydantic_ai.messages import ModelMessage, ModelRequest
+from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 
 from hopguard import Guard
 from hopguard.adapters import AgentRun, Frames, PatchedCall, Run
+from hopguard.adapters.pydantic_ai.hooks import HookWindow
 from hopguard.adapters.pydantic_ai.messages import text_of, user_turns
+from hopguard.adapters.pydantic_ai.prompts import PromptReader
 from hopguard.adapters.pydantic_ai.spec import ADAPTER
 from hopguard.adapters.pydantic_ai.team import guards_of
 
@@ -38,10 +40,12 @@ def _frames() -> GuardFrames:
 
 class PydanticRunState:
     agent: AgentRun
+    reader: PromptReader
 
-    def __init__(self, guard: Guard, target: Any, call: PatchedCall) -> None:
+    def __init__(self, guard: Guard, target: Any, call: PatchedCall, window: HookWindow) -> None:
         prompt, options = call["user_prompt"], call.kwargs
         self.target = target
+        self.window = window
         self.used = False
         self.gated: set[tuple[str | None, str]] = set()  # this step's cleared calls: ID and tool
         self.called_in = copy_context()
@@ -53,6 +57,10 @@ class PydanticRunState:
         resumes = prompt is None and options.get("deferred_tool_results") is not None
         paused = history[-1].run_id if resumes and history else None
         self.words = _kept_words(history, paused) or _words(history, prompt)
+        self.given = [
+            *history,
+            *([] if prompt is None else [ModelRequest([UserPromptPart(prompt)])]),
+        ]
         named = options.get("conversation_id") or getattr(conversation, "conversation_id", None)
         self.run = Run(
             guard,
@@ -76,12 +84,23 @@ class PydanticRunState:
 
     def pause(self, history: Sequence[ModelMessage]) -> None:
         self.run.pause(history[-1].run_id)
-        package = self.agent.package
-        words = [*package.earlier, package.request]
+        words = self._restorable()
+        lost = words != user_turns(history)[-len(words) :]
         # A receiver's history holds only its sender's task, and is all that its resume is given.
-        if self.run.guard.mode == "enforce" and (words != self.words or package.hop):
+        if self.run.guard.mode == "enforce" and (lost or self.agent.package.hop):
             last = next(m for m in reversed(history) if isinstance(m, ModelRequest))
             last.metadata = {**(last.metadata or {}), _WORDS: words}
+
+    def _restorable(self) -> list[str]:
+        """Return the turns that may be restored, as edited. Edits of others go unseen."""
+        words: list[str] = []
+
+        def note(text: str) -> str:
+            words.append(text)
+            return text
+
+        self.agent.screen(note)
+        return words
 
 
 def states_for(agent: Any, call: PatchedCall) -> list[PydanticRunState]:
@@ -93,7 +112,8 @@ def states_for(agent: Any, call: PatchedCall) -> list[PydanticRunState]:
         if frame.kind == "block" and frame.state.run.is_current():
             return frame.state.called_in.copy().run(states_for, agent, call)
     inherited = [guard for guard, frame in frames.items() if _delegates(frame)]
-    return [PydanticRunState(guard, agent, call) for guard in guards_of(agent, inherited)]
+    window = HookWindow()
+    return [PydanticRunState(guard, agent, call, window) for guard in guards_of(agent, inherited)]
 
 
 def _delegates(frame: PydanticFrame) -> bool:

@@ -1,8 +1,8 @@
-"""The capability that reports one run's events to its `PydanticRunState`."""
+"""The capabilities that report one run's events to its `PydanticRunState`."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext
@@ -16,20 +16,63 @@ from pydantic_ai.toolsets import AbstractToolset
 from pydantic_graph import End
 
 from hopguard import ToolBlocked, Violation
+from hopguard.adapters import PatchedCall
 from hopguard.adapters.pydantic_ai import tools
-from hopguard.adapters.pydantic_ai.agents import PydanticRunState
-from hopguard.adapters.pydantic_ai.models import ReadingModel, report_response, report_tools
+from hopguard.adapters.pydantic_ai.agents import GuardFrames, PydanticRunState
+from hopguard.adapters.pydantic_ai.models import (
+    ModelAttempt,
+    ReadingModel,
+    report_response,
+    report_tools,
+    settings_of,
+)
+from hopguard.adapters.pydantic_ai.prompts import PromptReader
+
+
+@dataclass
+class ShowingCapability(AbstractCapability[Any]):
+    """Opens the `HookWindow` ahead of each kind of hook. A `GuardCapability` closes it."""
+
+    states: list[PydanticRunState]
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="outermost", wraps=[AbstractCapability])
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> Any:
+        try:
+            return await handler(await self.before_model_request(ctx, request_context))
+        finally:
+            self.states[0].window.close(request_context)
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        agents = [state.agent for state in self.states]
+        self.states[0].window.open(agents, request_context, ctx.messages)
+        return request_context
+
+    prepare_model_request = before_model_request
+
+
+def after_each_hook(call: PatchedCall, frames: GuardFrames) -> Any:
+    """Keep what a history processor was shown out of the history, before another hook reads it."""
+    for frame in frames.values():
+        frame.state.window.clean_history()
+    return call.proceed()
 
 
 @dataclass
 class GuardCapability(AbstractCapability[Any]):
     state: PydanticRunState
+    attempt: ModelAttempt = field(default_factory=ModelAttempt)
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
 
     def get_wrapper_model(self, model: Model) -> Model:
-        return ReadingModel(model, self.state.agent)
+        return ReadingModel(model, self.state.reader, self.attempt)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return tools.GatedToolset(toolset, self.state)
@@ -42,6 +85,7 @@ class GuardCapability(AbstractCapability[Any]):
             said=state.said,
             span=tools.their_span("gen_ai.agent.call.id", ctx.run_id),
         )
+        state.reader = PromptReader(agent)
         try:
             with agent.inside(), state.at("block"):
                 result: AgentRunResult[Any] = await handler()
@@ -69,9 +113,25 @@ class GuardCapability(AbstractCapability[Any]):
             await tools.clear_external(self.state, call, tool)
         self.state.pause(ctx.messages)
 
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> Any:
+        try:
+            return await handler(request_context)
+        finally:
+            self.state.window.close(request_context)  # a hook may have raised
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        self.state.window.close(request_context)
+        return request_context
+
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        self.state.window.close(request_context)
+        self.attempt = ModelAttempt(settings_of(request_context))
         self.state.gated.clear()  # some providers use an ID again
         report_tools(self.state.agent, request_context)
         return request_context
@@ -83,6 +143,7 @@ class GuardCapability(AbstractCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
+        self.attempt.answered, self.attempt = True, ModelAttempt(self.attempt.settings)
         report_response(self.state.agent, request_context, response)
         return response
 

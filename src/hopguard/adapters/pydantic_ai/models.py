@@ -2,39 +2,116 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelResponse
-from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
+from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.native_tools import AbstractNativeTool, MCPServerTool
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.usage import RequestUsage
 
 from hopguard.adapters import AgentRun, HostedTool
-from hopguard.adapters.pydantic_ai.messages import read
+from hopguard.adapters.pydantic_ai.prompts import InstructionChange, PromptReader
 from hopguard.adapters.pydantic_ai.team import HAND_OFF_PREFIXES, addressee, receivers
 
 # Native in name only: the app's own function tools do the work.
 _LOCAL = ("memory", "computer")
 
 
-class ReadingModel(WrapperModel):
-    """`prepare_messages` comes after every history processor and compaction, and isn't stored."""
+@dataclass
+class ModelAttempt:
+    """One try at a request. Durable execution prepares it on one wrapper, and sends on another."""
 
-    def __init__(self, wrapped: Model, agent: AgentRun) -> None:
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    read: bool = False
+    answered: bool = False  # from then on, it is a hook that calls the model
+    instructions: InstructionChange | None = None
+
+
+class ReadingModel(WrapperModel):
+    """`prepare_messages` comes after every history processor and compaction, and isn't stored.
+
+    It can't return instructions, so each method that sends a request adds those.
+    """
+
+    def __init__(self, wrapped: Model, reader: PromptReader, attempt: ModelAttempt) -> None:
         super().__init__(wrapped)
-        self._agent = agent
+        self._reader = reader
+        self._attempt = attempt
 
     def prepare_messages(
         self,
         messages: list[ModelMessage],
         model_request_parameters: ModelRequestParameters | None = None,
     ) -> list[ModelMessage]:
-        offered = model_request_parameters or ModelRequestParameters()
-        instructions = "\n".join(part.content for part in offered.instruction_parts or ())
-        seen = read(self._agent, messages, instructions, _hosted_tools(self.wrapped, offered))
-        return super().prepare_messages(seen, model_request_parameters)
+        if model_request_parameters is None or self._attempt.answered:
+            return super().prepare_messages(messages, model_request_parameters)
+        self._attempt.read = False
+        return super().prepare_messages(*self._outgoing(messages, model_request_parameters))
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        messages, offered = self._outgoing(messages, model_request_parameters)
+        return await super().request(messages, model_settings, offered)
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncGenerator[StreamedResponse]:
+        messages, offered = self._outgoing(messages, model_request_parameters)
+        async with super().request_stream(messages, model_settings, offered, run_context) as stream:
+            yield stream
+
+    async def count_tokens(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> RequestUsage:
+        offered = self._instructed(model_request_parameters)
+        return await super().count_tokens(messages, model_settings, offered)
+
+    async def batch_encode(self, request: Any) -> Any:
+        offered = self._instructed(request.model_request_parameters)
+        return await super().batch_encode(replace(request, model_request_parameters=offered))
+
+    def _outgoing(
+        self, messages: list[ModelMessage], offered: ModelRequestParameters
+    ) -> tuple[list[ModelMessage], ModelRequestParameters]:
+        """A run that continues a suspended response may not have prepared its messages."""
+        attempt = self._attempt
+        if not (attempt.read or attempt.answered):
+            tools, settings = _hosted_tools(self.wrapped, offered), attempt.settings
+            messages, attempt.instructions = self._reader.read(messages, offered, settings, tools)
+            attempt.read = True
+        return messages, self._instructed(offered)
+
+    def _instructed(self, offered: ModelRequestParameters) -> ModelRequestParameters:
+        attempt = self._attempt
+        if attempt.answered or attempt.instructions is None:
+            return offered
+        return replace(offered, instruction_parts=attempt.instructions.apply(offered))
+
+
+def settings_of(request: ModelRequestContext) -> dict[str, Any]:
+    model = request.model
+    while isinstance(model, (WrapperModel, FallbackModel)):
+        model = model.wrapped if isinstance(model, WrapperModel) else model.models[0]
+    return {**(model.settings or {}), **(request.model_settings or {})}
 
 
 def _hosted_tools(

@@ -12,7 +12,8 @@ from pydantic_ai import Agent
 from hopguard import ConfigurationError, Guard
 from hopguard.adapters import PatchedCall, cannot_guard
 from hopguard.adapters.pydantic_ai.agents import PydanticRunState, states_for
-from hopguard.adapters.pydantic_ai.capability import GuardCapability
+from hopguard.adapters.pydantic_ai.capability import GuardCapability, ShowingCapability
+from hopguard.adapters.pydantic_ai.messages import PydanticItems, split
 from hopguard.adapters.pydantic_ai.team import enrol, guards_of, unwrap
 
 
@@ -73,8 +74,9 @@ def _prepare(call: PatchedCall) -> tuple[list[PydanticRunState], dict[str, Any]]
     states = states_for(agent, call)
     if not (ours or states):
         return [], {}
-    theirs = [item for item in given if not isinstance(item, GuardCapability)]
-    return states, {"capabilities": [*theirs, *map(GuardCapability, states)]}
+    theirs = [item for item in given if not isinstance(item, (GuardCapability, ShowingCapability))]
+    showing = [ShowingCapability(states)] if states else []
+    return states, {"capabilities": [*showing, *theirs, *map(GuardCapability, states)]}
 
 
 def _name_after_callers_variable(call: PatchedCall) -> None:
@@ -109,6 +111,7 @@ def _opened(state: PydanticRunState) -> Iterator[None]:
     state.run.open(hold=True)
     try:
         state.run.recall(state.words[:-1])
+        state.run.notice(split(state.given), PydanticItems())
         with state.run.inside():
             yield
     except BaseException as error:

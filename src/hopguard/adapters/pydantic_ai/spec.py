@@ -8,6 +8,7 @@ _HOOKS = (
     "before_model_request",
     "get_wrapper_model",
     "get_wrapper_toolset",
+    "wrap_model_request",
     "wrap_node_run",
     "wrap_output_process",
     "wrap_run",
@@ -67,6 +68,12 @@ ADAPTER = Adapter(
             ".runs:realtime",
             entry=True,
             why="A realtime session doesn't go through `iter`, and would only seem to be guarded.",
+        ),
+        Patch(
+            "pydantic_ai.capabilities.combined:keep_mirroring",
+            ".capability:after_each_hook",
+            why="A history processor's result is stored at once, and no hook runs between it and "
+            "the app's next one.",
         ),
         Patch(
             "pydantic_ai._output:execute_choice_action",
