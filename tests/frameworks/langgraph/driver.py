@@ -24,9 +24,19 @@ from langgraph_swarm import create_handoff_tool, create_swarm
 import hopguard
 from hopguard.adapters.langgraph import ADAPTER
 from hopguard.testing.conformance import Driver
-from hopguard.testing.conformance.world import Call, Delegate, Pass, Say
+from hopguard.testing.conformance.world import Call, Delegate, Pass, Say, redacted
 
 ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
+
+
+PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,QUJD"}}
+
+
+def flatten(message):
+    parts = [message.content] if isinstance(message.content, str) else message.content
+    texts = (part if isinstance(part, str) else part.get("text") for part in parts)
+    yield ROLES.get(message.type, message.type), "\n".join(filter(None, texts))
+    yield from (("picture", "") for part in parts if part == PICTURE)
 
 
 class Model(BaseChatModel):
@@ -46,7 +56,7 @@ class Model(BaseChatModel):
         )
 
     def _reply(self, messages):
-        seen = [(ROLES.get(m.type, m.type), str(m.text)) for m in messages]
+        seen = [entry for message in messages for entry in flatten(message)]
         text, calls = "", []
         for action in self.world.respond(self.agent, seen):
             if isinstance(action, Say):
@@ -95,6 +105,20 @@ class Forget(AgentMiddleware):
         return await self.wrap_model_call(request, handler)
 
 
+class Redact(AgentMiddleware):
+    """Makes new messages, so that no ID shows which was which."""
+
+    def wrap_model_call(self, request, handler):
+        return handler(request.override(messages=scrubbed(request.messages)))
+
+    async def awrap_model_call(self, request, handler):
+        return await self.wrap_model_call(request, handler)
+
+
+def scrubbed(messages):
+    return [HumanMessage(redacted(m.text)) if m.type == "human" else m for m in messages]
+
+
 def ask(text):
     return {"messages": [{"role": "user", "content": text}]}
 
@@ -118,11 +142,14 @@ def build_agent(world, name, *, hooks=False, confirm=(), extra=(), middleware=()
         tools.append({"type": "shell", "environment": {"type": "container_auto"}})
     if hooks:
         middleware.append(Hooks(world))
+    if spec.redacts:
+        middleware.append(Redact())
     if spec.forgetful:
         middleware.append(Forget())
     if confirm:
         middleware.append(HumanInTheLoopMiddleware(dict.fromkeys(confirm, True)))
     model = Model(world=world, agent=name)
+    options.setdefault("system_prompt", f"You are {name}.")
     return create_agent(model, tools, name=name, middleware=middleware, **options)
 
 
@@ -189,6 +216,9 @@ class LangGraphDriver(Driver):
             app.world.hooked.append("paused")
             state = self.once(app.graph, APPROVE, style, config)
         return state["messages"][-1].text
+
+    def run_with_picture(self, app, text, style):
+        return self.run(app, [{"type": "text", "text": text}, PICTURE], style)
 
     def once(self, graph, given, style, config=None):
         if style == "sync":

@@ -23,6 +23,15 @@ class LangGraphFrame(NamedTuple):
     tool: ToolRun | None = None
     tool_name: str = ""
     arguments: Any = None
+    in_middleware: bool = False  # in a `wrap_model_call`, outside its handler
+
+
+class LastRead(NamedTuple):
+    """A node's last model call."""
+
+    given: list[Any]
+    seen: list[Any]
+    chained: bool  # its model continues a response that the provider keeps
 
 
 class GraphRun:
@@ -170,7 +179,8 @@ class NodeRun:
         self.member: GraphAgent | None = level.member
         self.declared: bool = False
         self.has_passed = False
-        self.last_read: list[Any] = []
+        self.last_read: LastRead | None = None
+        self.given: list[Any] = []  # the messages in its input
 
     async def begin(self, blocking: bool) -> None:
         """Start a node that the guard knows by name at once: it may call no model that we see."""

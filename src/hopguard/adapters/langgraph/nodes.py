@@ -10,8 +10,9 @@ from langgraph.errors import GraphInterrupt
 from langgraph.types import Send
 
 from hopguard.adapters import PatchedCall
-from hopguard.adapters.langgraph import shape
+from hopguard.adapters.langgraph import caches, middleware, shape, words
 from hopguard.adapters.langgraph.agents import FRAMES, GraphRun, LangGraphFrame, NodeRun, Place
+from hopguard.adapters.langgraph.messages import MESSAGES
 from hopguard.adapters.langgraph.state import Trails
 from hopguard.adapters.langgraph.sync import now
 
@@ -24,13 +25,14 @@ def run_node(call: PatchedCall, here: Place) -> Any:
     with (here.node if isinstance(here, LangGraphFrame) else here).state.lock:
         node = now(_arrive(here, task, True))
     with _running(node, task):
-        return call.proceed()
+        return call.proceed(task=middleware.watched(node, task))
 
 
 async def arun_node(call: PatchedCall, here: Place) -> Any:
     task = call["task"]
-    with _running(await _arrive(here, task, False), task):
-        return await call.proceed()
+    node = await _arrive(here, task, False)
+    with _running(node, task):
+        return await call.proceed(task=middleware.watched(node, task))
 
 
 async def _arrive(here: Place, task: Any, blocking: bool) -> NodeRun:
@@ -44,10 +46,15 @@ async def _arrive(here: Place, task: Any, blocking: bool) -> NodeRun:
         key = (task.name, id(task.input)) if sent else task.name
         trails = level.arrivals(key, _step(task), one=sent)
     level.state.run.check()
+    # The state gives each message an ID, by which a later node's input shows the app's edit of it.
+    given = [] if level.graph is None else words.messages_in(task.input, level.state.prompt)
+    if said := [message for message in given if message.type not in ("ai", "tool")]:
+        level.state.run.notice(said, MESSAGES)
     if trails is None and not level.prebuilt:
         trails = await level.reseat((*level.path, task.name), blocking)
     # Nothing is sent to a graph's first node, an error handler, or the node after a cached one.
     node = NodeRun(level, task.name, level.last if trails is None else trails)
+    node.given = given
     await node.begin(blocking)
     return node
 
@@ -57,6 +64,7 @@ def _running(node: NodeRun, task: Any) -> Iterator[None]:
     level, state = node.level, node.state
     try:
         with ExitStack() as stack:
+            stack.enter_context(caches.keyed(state, task))
             if node.member is not None:
                 stack.enter_context(node.member.agent.inside())
             stack.enter_context(FRAMES.at(LangGraphFrame(node)))

@@ -130,7 +130,9 @@ class _OutermostGraphCall:
             conversation_id=thread.id,
             resume=thread.key if resumed and resumed.carries_on else None,
         )
-        state = LangGraphRunState(run, resumed.seats if resumed else {})
+        state = LangGraphRunState(
+            run, resumed.seats if resumed else {}, self._prompt, resumed=bool(resumed)
+        )
         level = GraphRun(state, call.instance, None, text)
         block = OutermostGraphStream(level, thread, None if resumed else turns)
         chunks = partial(_follow, call, self._blocking, block)

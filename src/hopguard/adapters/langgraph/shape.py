@@ -21,6 +21,16 @@ def is_model_node(graph: Any, node: str) -> bool:
     return getattr(function, "__module__", None) in _AGENT_FACTORIES
 
 
+def is_input_hook(node: str) -> bool:
+    """Whether a prebuilt agent's node may edit the messages before its model reads them."""
+    return node == "pre_model_hook" or node.endswith((".before_agent", ".before_model"))
+
+
+def function_of(graph: Any, node: str) -> Any:
+    body = _body(graph, node)
+    return getattr(body, "func", None) or getattr(body, "afunc", None)
+
+
 def is_prebuilt_agent(graph: Any) -> bool:
     return is_model_node(graph, "model") or is_model_node(graph, "agent")
 

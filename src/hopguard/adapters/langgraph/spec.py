@@ -68,6 +68,18 @@ ADAPTER = Adapter(
             )
             for name in ("run", "arun")
         ),
+        *(
+            Patch(
+                f"langgraph.pregel._loop:{name}",
+                ".caches:look_up",
+                why="A cache given in the config would reach subgraphs that have none, and a "
+                "`key_func` runs before it is known what the guard will add.",
+            )
+            for name in (
+                "SyncPregelLoop.match_cached_writes",
+                "AsyncPregelLoop.amatch_cached_writes",
+            )
+        ),
         Patch(
             "langgraph.prebuilt:ToolNode._validate_tool_call",
             ".tools:validate",

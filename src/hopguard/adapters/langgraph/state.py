@@ -44,8 +44,18 @@ class AgentAtPause(NamedTuple):
 
 
 class LangGraphRunState:
-    def __init__(self, run: Run, seats: dict[Path, AgentAtPause]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        seats: dict[Path, AgentAtPause],
+        prompt: str | None = None,
+        *,
+        resumed: bool = False,
+    ) -> None:
         self.run = run
+        self.prompt = prompt  # the state's key for the user's words, if the app named one
+        self.resumed = resumed
+        self.sent: dict[str, list[Any]] = {}  # what led to each response that a provider keeps
         self.lock = threading.RLock()
         self.open = True
         self.latest: GraphAgent | None = None

@@ -8,7 +8,7 @@ from typing import Any
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
-from hopguard.adapters.langgraph import words
+from hopguard.adapters.langgraph import middleware, words
 from hopguard.adapters.langgraph.agents import GraphRun
 from hopguard.adapters.langgraph.sync import now
 from hopguard.adapters.langgraph.threads import CheckpointThread
@@ -47,6 +47,8 @@ class GraphStream:
     async def _begin(self, blocking: bool) -> None:
         with self.level.state.lock if blocking else nullcontext():
             await self.level.begin(blocking)
+            if self.level.member is not None:
+                middleware.screen(self.level.member.agent, self.level.graph)
 
     def _finish(self, error: BaseException | None) -> None:
         level, interrupted = self.level, isinstance(error, GraphInterrupt)
@@ -64,14 +66,36 @@ class OutermostGraphStream(GraphStream):
         self._thread = thread
         self._new = new
 
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        now(self._leave(error, True))
+
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        await self._leave(error, False)
+
+    async def _leave(self, error: BaseException | None, blocking: bool) -> None:
+        run = self.level.state.run
+        try:
+            if self._thread.stored and run.guard.mode == "enforce":
+                await self._thread.keep_edits(run.edits(), blocking)
+        except Exception as failure:  # the run's own result or error matters more
+            _logger.warning(
+                "Guard %r could not note the app's edits of the user's words in the thread (%s). "
+                "Another process may restore them unedited.",
+                run.guard.name,
+                type(failure).__name__,
+            )
+        finally:
+            self._finish(error)
+
     def before_chunk(self, _: Any) -> None:
         self._keep_pause()  # a reader may resume without finishing this stream
 
     async def _begin(self, blocking: bool) -> None:
         if self._new is not None and self._thread.stored:
             self._thread.keep_seats(self.level.task, None)
-            turns = words.extend(await self._thread.turns(blocking), self._new)
+            turns = words.extend(await self._thread.turns(blocking), self._new, self._thread.edits)
             self.level.state.run.recall(turns[:-1])
+        self.level.state.run.recall_edits(self._thread.edits)
         await super()._begin(blocking)
 
     def _keep_pause(self) -> None:

@@ -15,6 +15,7 @@ from langgraph.constants import START
 from hopguard import Guard
 from hopguard.adapters import PauseNotes, Recent
 from hopguard.adapters.langgraph import words
+from hopguard.adapters.langgraph.edits import ThreadEdits, write_note
 from hopguard.adapters.langgraph.state import AgentAtPause, Path
 
 MAX_READ_THREADS = 1_000  # for each guard
@@ -25,8 +26,9 @@ _SERVERS_SAVER = "__pregel_checkpointer"  # how LangGraph's server gives a graph
 
 _SEATS = PauseNotes[dict[Path, AgentAtPause]]()
 # Each input checkpoint holds the whole state, so reading them all at each turn is slow. This has a
-# thread's turns up to one of them, and is used only if the thread still has that very checkpoint.
-_READ: WeakKeyDictionary[Guard, Recent[tuple[str, list[str]]]] = WeakKeyDictionary()
+# thread's turns up to one of them, as edited, and its edits. It is used only if the thread still
+# has that very checkpoint.
+_READ: WeakKeyDictionary[Guard, Recent[tuple[str, list[str], dict[str, str]]]] = WeakKeyDictionary()
 
 
 class ResumedThread(NamedTuple):
@@ -45,12 +47,15 @@ class CheckpointThread:
         self._prompt = prompt
         self._read = _READ.setdefault(guard, Recent(MAX_READ_THREADS))
         self._last_input: str | None = None  # the checkpoint up to which `turns` has read
+        self._turns: list[str] = []
+        self.edits = ThreadEdits()
         options = self._config["configurable"]
         self._saver: Any = options.get(_SERVERS_SAVER, graph.checkpointer)
         self.id = None if options.get("thread_id") is None else str(options["thread_id"])
         self.stored = self.id is not None and isinstance(self._saver, BaseCheckpointSaver)
         # In another graph's node, the namespace is that node's task.
         self._namespace = options.get("checkpoint_ns", "")
+        self._where = {"configurable": {"thread_id": self.id, "checkpoint_ns": self._namespace}}
         # Neither the graph nor the checkpointer is in it: an app may build both anew for each call.
         self.key = graph.name, self.id, self._namespace, prompt
 
@@ -66,9 +71,8 @@ class CheckpointThread:
 
     async def turns(self, blocking: bool) -> list[str]:
         """Return the user's stored turns, oldest first."""
-        saver = self._saver
-        where = {"configurable": {"thread_id": self.id, "checkpoint_ns": self._namespace}}
-        read_id, turns = self._read.get(self.key) or ("", [])
+        saver, where = self._saver, self._where
+        read_id, turns, edits = self._read.get(self.key) or ("", [], {})
         for limit in (2, None):
             listing = saver.list if blocking else saver.alist
             inputs = await _listed(partial(listing, where, filter=_INPUTS, limit=limit))
@@ -77,18 +81,50 @@ class CheckpointThread:
             if read_id in ids or len(inputs) != limit:
                 break
         if not inputs:  # with durability="exit" none is stored, and the state is all there is
-            saved = saver.get(where) if blocking else await saver.aget(where)
-            return words.turns_in(saved["channel_values"], self._prompt) if saved else []
-        own, turns = (own[: ids.index(read_id)], turns) if read_id in ids else (own, [])
+            saved = await self._latest(blocking)
+            if saved is None:
+                return []
+            self.edits.read([saved])
+            return words.turns_in(saved.checkpoint["channel_values"], self._prompt)
+        self.edits.known.update(edits if read_id in ids else {})
+        self.edits.read(inputs)
+        if read_id in ids:
+            # A resume needs its request as it came, to know it again in the state.
+            last = self._turns_of(own[ids.index(read_id)])
+            came = {self.edits(turn): turn for turn in last}
+            own, turns = own[: ids.index(read_id)], [came.get(turn, turn) for turn in turns]
+        else:
+            turns = []
         for checkpoint in own[::-1]:
-            given = checkpoint["channel_values"].get(START)
-            turns = words.extend(turns, words.turns_in(given, self._prompt))
+            turns = words.extend(turns, self._turns_of(checkpoint), self.edits)
         self._last_input = ids[0] if ids else None
         self._keep_turns(turns)
         return turns
 
+    async def keep_edits(self, edits: dict[str, str], blocking: bool) -> None:
+        """Note a run's edits beside its input, for later turns and for other processes."""
+        if not edits:
+            return
+        note = self.edits.add(edits)
+        self._keep_turns(self._turns)
+        listing = self._saver.list if blocking else self._saver.alist
+        inputs = await _listed(partial(listing, self._where, filter=_INPUTS, limit=1))
+        if not inputs:  # only the newest checkpoint will be read, so it gets them all
+            inputs, note = [await self._latest(blocking)], ThreadEdits().add(edits)
+        if note and inputs[0] is not None:
+            await write_note(self._saver, inputs[0].config, note, blocking)
+
+    async def _latest(self, blocking: bool) -> Any:
+        saver, where = self._saver, self._where
+        return saver.get_tuple(where) if blocking else await saver.aget_tuple(where)
+
+    def _turns_of(self, checkpoint: Any) -> list[str]:
+        return words.turns_in(checkpoint["channel_values"].get(START), self._prompt)
+
     def _keep_turns(self, turns: list[str]) -> None:
-        self._read.put(self.key, (self._last_input, turns) if self._last_input else None)
+        self._turns, last = turns, self._last_input
+        edited = [self.edits(turn) for turn in turns]
+        self._read.put(self.key, (last, edited, dict(self.edits.known)) if last else None)
 
     async def resumed(self, given: Any, blocking: bool) -> ResumedThread:
         history = self._graph.get_state_history if blocking else self._graph.aget_state_history
@@ -98,7 +134,7 @@ class CheckpointThread:
         notes = (_SEATS.get(self._guard, key) for key in self._seat_keys("".join(turns[-1:])))
         kept = next((note for note in notes if note is not None), None)
         if said := words.turns_in(given, self._prompt):
-            turns = words.extend(turns, said)
+            turns = words.extend(turns, said, self.edits)
             self._keep_turns(turns)  # a Command is not stored as an input
         answered = bool(steps) and words.ends_with_answer(steps[0].values)
         if said and answered:
