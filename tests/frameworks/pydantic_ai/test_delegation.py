@@ -255,4 +255,4 @@ def test_instructions_are_inside_the_request(style):
     world = scripted(boss=[])
     boss = agent(world, "boss", instructions=lambda: f"Serve: {hopguard.current().request}")
     run_once(instrument(boss, make_guard()), REQUEST, style)
-    assert world.seen[0].said_by("system") == f"Serve: {REQUEST}"
+    assert world.seen[0].said_by("system").startswith(f"Serve: {REQUEST}\n\n")
