@@ -7,7 +7,7 @@ from typing import Any
 
 from hopguard.core import messages
 from hopguard.core.formats.anthropic import ANTHROPIC
-from hopguard.core.formats.base import MessageFormat, field
+from hopguard.core.formats.base import ChatMessage, MessageFormat, field
 from hopguard.core.formats.openai_chat import OPENAI_CHAT
 from hopguard.core.formats.openai_responses import OPENAI_RESPONSES
 from hopguard.core.verbatim import GAP
@@ -25,6 +25,23 @@ class Draft:
         self.instructions = instructions  # None where the API takes none apart from the list
         self.kept = kept
         self._like = items[0] if items else None
+        self._opening = next((m for m in self.chat if m.role != "system"), None)
+
+    def refill(self, items: Sequence[Any]) -> None:
+        """Take what a history filter left. New messages are still made like the first list's."""
+        self.items, self.chat = list(items), messages.read_all(items, self.format)
+
+    def mend_start(self) -> None:
+        """Have the user speak first if they did, or if nobody else can. Call it last.
+
+        A compaction stands for the start. Gemini takes a greeting there, but no call.
+        """
+        index, was = self._past_system(), self._opening
+        first = self.chat[index] if index < len(self.chat) else None
+        if was is None or (first and _may_start(first)):
+            return
+        if first is None or _may_start(was) or (first.calls and not was.calls):
+            self.insert_user(index, messages.LEFT_OUT)
 
     def size(self) -> int:
         return len(self.instructions or "") + sum(len(message.text) for message in self.chat)
@@ -50,7 +67,7 @@ class Draft:
 
     def insert_system(self, text: str) -> bool:
         """Add to the end of the system prompt. False if the API has no place for one."""
-        leading = next((i for i, m in enumerate(self.chat) if m.role != "system"), len(self.chat))
+        leading = self._past_system()
         if self.instructions is not None:
             self.instructions = GAP.join(filter(None, [self.instructions, text]))
         elif self.kept or messages.first_read(self.chat):
@@ -70,8 +87,13 @@ class Draft:
         return self.chat[index].kind != "item" and bool(self.format.of(item).parts(item))
 
     def join(self, index: int, text: str, *, front: bool) -> None:
+        """A stand-in for a missing message gives way to the text."""
         item = self.items[index]
-        self.replace(index, self.format.of(item).with_added(item, [text], front=front))
+        own = self.format.of(item)
+        if self.chat[index].text == messages.LEFT_OUT:
+            self.replace(index, own.with_texts(item, lambda _: text))
+        else:
+            self.replace(index, own.with_added(item, [text], front=front))
 
     def put(self, index: int, text: str) -> int:
         """Put text before message ``index``, never as a second user message in a row.
@@ -95,9 +117,17 @@ class Draft:
         # A message of plain text is the same for OpenAI's two APIs and for Anthropic's.
         plain = own is OPENAI_CHAT and isinstance(item, Mapping)
         if isinstance(own, type(source)) or (own is OPENAI_CHAT and source is ANTHROPIC):
-            self.replace(index, own.with_added(item, parts, front=True))
+            front = not self.chat[index].results  # which must come first
+            self.replace(index, own.with_added(item, parts, front=front))
         elif plain and source is OPENAI_RESPONSES and isinstance(field(item, "content"), str):
             self.replace(index, source.with_added(item, parts, front=True))
         else:
             return False
         return True
+
+    def _past_system(self) -> int:
+        return next((i for i, m in enumerate(self.chat) if m.role != "system"), len(self.chat))
+
+
+def _may_start(message: ChatMessage) -> bool:
+    return message.role == "user" or message.kind == "compaction"

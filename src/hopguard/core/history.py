@@ -2,39 +2,88 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from hopguard.core.formats.base import ChatMessage, MessageFormat
+from hopguard.core.formats.base import ChatMessage, MessageFormat, field
 from hopguard.core.messages import LEFT_OUT, read_all
 
 
 def mend(original: Sequence[Any], filtered: Sequence[Any], format: MessageFormat) -> list[Any]:
     """Repair only what the filter broke. The start of the list waits for the restored words."""
     was = read_all(original, format)
-    items = keep_pairs(filtered, format, {call for message in was for call in message.results})
-    return _in_turn(was, keep_reasoning(original, items, format), format)
+    answered = {call for message in was for call in message.results}
+    waits = bool(was and filtered and was[-1].calls and filtered[-1] == original[-1])
+    chat = read_all(filtered, format)
+    unpaired = _unpaired(chat, answered, _reused(was, answered), waits=waits)
+    items = keep_reasoning(original, _without(unpaired, filtered, chat, format), format)
+    return _in_turn(was, items, format)
 
 
 def keep_pairs(items: Sequence[Any], format: MessageFormat, answered: set[Any]) -> list[Any]:
     """Drop each result whose call is gone, and each ``answered`` call whose result is."""
-    pairs = list(zip(items, read_all(items, format), strict=True))
-    lost = answered.difference(call for _, message in pairs for call in message.results)
-    while True:
-        called: set[Any] = set()
-        kept, size = [], sum(len(message.calls) + len(message.results) for _, message in pairs)
-        for item, message in pairs:
-            if called.issuperset(message.results) and lost.isdisjoint(message.calls):
-                called.update(message.calls)
-                kept.append((item, message))
-                continue
-            lost.update(called.intersection(message.results))  # other calls, answered here too
-            if message.text and (said := format.of(item).without_tools(item)) is not None:
-                kept.append((said, message._replace(calls=(), results=())))
-        pairs = kept
-        if size == sum(len(message.calls) + len(message.results) for _, message in pairs):
-            return [item for item, _ in pairs]
+    chat = read_all(items, format)
+    return _without(_unpaired(chat, answered, set(), waits=False), items, chat, format)
+
+
+def _reused(was: Sequence[ChatMessage], answered: set[Any]) -> set[Any]:
+    """Find the IDs that only their place tells apart, as where Gemini has a name for an ID."""
+    uses = Counter(call for message in was for call in set(message.calls))
+    reused = {call for call, count in uses.items() if count > 1}
+    return set() if not reused or _unpaired(was, answered, reused, waits=True) else reused
+
+
+def _unpaired(
+    chat: Sequence[ChatMessage], answered: set[Any], reused: set[Any], *, waits: bool
+) -> set[int]:
+    """Find the messages that lack a partner, and all that are tied to those.
+
+    A ``reused`` ID needs one result for each call, straight after it. If the list ``waits``, the
+    results of its last message are still to come.
+    """
+    callers: dict[Any, list[int]] = {}
+    tied: dict[int, list[int]] = {}
+    results: Counter[tuple[int, Any]] = Counter()
+    broken, before = [], -1  # the last message that held no result
+    for index, message in enumerate(chat):
+        for call in message.results:
+            found = [at for at in callers.get(call, ()) if at == before or call not in reused]
+            if not found:
+                broken.append(index)
+            for at in found:
+                results[at, call] += 1
+                tied.setdefault(at, []).append(index)
+                tied.setdefault(index, []).append(at)
+        for call in set(message.calls):
+            if callers.get(call, [-2])[-1] == index - 1:
+                callers[call].append(index)
+            else:
+                callers[call] = [index]
+        before = before if message.results else index
+    for index, message in enumerate(chat[:-1] if waits else chat):
+        for call, count in Counter(message.calls).items() if message.calls else ():
+            got = results[index, call]
+            if call in answered and (got != count if call in reused else not got):
+                broken.append(index)
+    unpaired = set()
+    while broken:
+        unpaired.add(index := broken.pop())
+        broken += tied.pop(index, ())
+    return unpaired
+
+
+def _without(
+    unpaired: set[int], items: Sequence[Any], chat: Sequence[ChatMessage], format: MessageFormat
+) -> list[Any]:
+    kept = []
+    for index, (item, message) in enumerate(zip(items, chat, strict=True)):
+        if index not in unpaired:
+            kept.append(item)
+        elif message.text and (said := format.of(item).without_tools(item)) is not None:
+            kept.append(said)
+    return kept
 
 
 def keep_reasoning(
@@ -42,48 +91,77 @@ def keep_reasoning(
 ) -> list[Any]:
     """A reasoning item stays only beside what followed it, which otherwise gives up its ID."""
     was = read_all(original, format)
-    beside = {(id(one), id(other)) for one, other in pairwise([*items, None])}
-    present = set(map(id, items))
-    parted: set[int] = set()
+    if all(message.kind != "reasoning" for message in was):
+        return list(items)
+    origins, chat = _origins(original, items), read_all(items, format)
+    beside = set(pairwise([*origins, len(was)]))
+    whole: set[int] = set()  # the reasoning that stays
     for index in reversed(range(len(was))):
-        if was[index].kind == "reasoning":
-            follower = id(original[index + 1] if index + 1 < len(was) else None)
-            if (id(original[index]), follower) not in beside or follower in parted:
-                parted.add(id(original[index]))
-    changed, unlinking = {}, False
-    for item, message in zip(original, was, strict=True):
+        if was[index].kind == "reasoning" and (index, index + 1) in beside:
+            leads_on = index + 1 < len(was) and was[index + 1].kind == "reasoning"
+            whole.update([index] if not leads_on or index + 1 in whole else [])
+    unlinked, unlinking = set(), False
+    for index, message in enumerate(was):
         if message.kind == "reasoning":
-            unlinking = id(item) in parted
-        elif (unlinking := unlinking and message.role == "assistant") and id(item) in present:
-            changed[id(item)] = format.of(item).without_reasoning(item)
-    return [changed.get(id(item), item) for item in items if id(item) not in parted]
+            unlinking = index not in whole
+        elif (
+            unlinking := unlinking and message.role == "assistant" and message.kind != "compaction"
+        ):
+            unlinked.add(index)
+    kept, calls_went = [], False
+    for item, message, index in zip(items, chat, origins, strict=True):
+        if index not in unlinked:
+            kept += [item] if message.kind != "reasoning" or index in whole else []
+        elif (alone := format.of(item).without_reasoning(item)) is not None:
+            kept.append(alone)
+        else:
+            calls_went = calls_went or bool(message.calls)
+    return keep_pairs(kept, format, set()) if calls_went else kept
+
+
+def _origins(original: Sequence[Any], items: Sequence[Any]) -> list[int]:
+    """Return where each item stood, or -2. A filter's copy is known by its ID, if that's unique."""
+    places = {id(item): index for index, item in enumerate(original)}
+    named: dict[str, int] = {}
+    for index, item in enumerate(original):
+        if isinstance(name := field(item, "id"), str):
+            named[name] = -2 if name in named else index
+    return [places.get(id(item), named.get(str(field(item, "id")), -2)) for item in items]
 
 
 def _in_turn(was: Sequence[ChatMessage], items: list[Any], format: MessageFormat) -> list[Any]:
     """Keep the roles alternating if they did, and the assistant from having the last word."""
     doubled = {one.role for one, other in pairwise(was) if _same_speaker(one, other)}
-    mended: list[Any] = []
+    runs: list[list[Any]] = []  # each becomes one message
     last: ChatMessage | None = None
     for item, message in zip(items, read_all(items, format), strict=True):
         if last and _same_speaker(last, message) and message.role not in doubled:
             if message.role == "user":
-                parts = format.of(item).parts(item)
-                mended[-1] = _richer(mended[-1], item, format).with_added(
-                    mended[-1], parts, front=False
-                )
+                runs[-1].append(item)
                 continue
-            mended.append(format.user(LEFT_OUT, item))
-        mended.append(item)
+            runs.append([format.user(LEFT_OUT, item)])
+        runs.append([item])
         last = message
-    if last and _answers(last) and was and not _answers(was[-1]):
-        mended.append(format.user(LEFT_OUT, mended[-1]))
-    return mended
+    if last and was and _has_last_word(last, was[-1]):
+        runs.append([format.user(LEFT_OUT, items[-1])])
+    return [_joined(run, format) for run in runs]
 
 
-def _richer(one: Any, other: Any, format: MessageFormat) -> MessageFormat:
+def _joined(run: list[Any], format: MessageFormat) -> Any:
     """A message of plain text doesn't show which format its parts would be in."""
-    plain = all(isinstance(part, str) for part in format.of(one).parts(one))
-    return format.of(other if plain and type(one) is type(other) else one)
+    first, *rest = run
+    if not rest:
+        return first
+    alike = (item for item in run if type(item) is type(first))
+    rich = (i for i in alike if not all(isinstance(p, str) for p in format.of(i).parts(i)))
+    parts = [part for item in rest for part in format.of(item).parts(item)]
+    return format.of(next(rich, first)).with_added(first, parts, front=False)
+
+
+def _has_last_word(last: ChatMessage, was_last: ChatMessage) -> bool:
+    if last.role == "assistant" and last.kind == "item" and not last.calls:
+        return was_last.role != "assistant"
+    return _answers(last) and not _answers(was_last)
 
 
 def _same_speaker(one: ChatMessage, other: ChatMessage) -> bool:

@@ -38,26 +38,38 @@ def drop_stored_blocks(draft: Draft, turns: Sequence[UserTurn], keep: str, *, me
     What the user typed is never touched. Returns whether any were found.
     """
     found = False
+    typed = {form for turn in turns for form in turn.forms if HEADER in form}
     if merged and draft.instructions:
         draft.instructions = without_blocks(draft.instructions)
     for index in reversed(range(draft.kept, len(draft.chat))):
         message, item = draft.chat[index], draft.items[index]
         if HEADER not in message.text or message.role not in ("user", "system"):
             continue
-        if any(HEADER in form and form in message.text for turn in turns for form in turn.forms):
+        if any(form in message.text for form in typed):
             continue
         format = draft.format.of(item)
-        alone = is_block(message.text) and len(format.parts(item)) == 1
+        alone = is_block(message.text) and not format.parts(format.with_texts(item, lambda _: ""))
         if not (merged or (alone and message.role == "user")):
             continue
         found = True
         if message.text == keep:
             keep = ""
+        elif alone and _holds_a_place(draft.chat, index):
+            draft.replace(index, format.with_texts(item, lambda _: LEFT_OUT))
         elif alone:
             draft.remove(index)
         else:
             draft.replace(index, format.with_texts(item, without_blocks))
     return found
+
+
+def _holds_a_place(chat: Sequence[ChatMessage], index: int) -> bool:
+    """Whether the assistant would speak first, last or twice in a row without this message."""
+    before = chat[index - 1].role if index else "system"
+    after = chat[index + 1].role if index + 1 < len(chat) else None
+    if chat[index].role != "user" or before in ("user", "tool") or after == "user":
+        return False
+    return "assistant" in (before, after)
 
 
 def separate(draft: Draft, placed: Sequence[Placed], constraints: ConstraintSet) -> int:
@@ -116,6 +128,7 @@ class MergedLayout:
             floors.append(max([floor, *own]) if is_request else floor)
             floor = max(floor, at)
         joined: dict[int, list[Placed]] = {}
+        labels = {form: one.label for one in placed for form in one.turn.forms}
         following: int | None = None  # where the next turn is
         for one, floor in zip(placed[::-1], floors[::-1], strict=True):
             index = one.at
@@ -132,7 +145,7 @@ class MergedLayout:
         request = placed[-1].at if placed else -1
         for index in sorted(joined, reverse=True):
             size, group = len(draft.chat), joined[index][::-1]
-            at = draft.put(index, self._render(group, index, chat, placed))
+            at = draft.put(index, self._render(group, index, chat, labels))
             if group[-1] is placed[-1]:
                 request = at
             elif at <= request:
@@ -146,9 +159,8 @@ class MergedLayout:
         if shared and not draft.insert_system(shared):
             own = missing_constraints(constraints.rendered, held)
         if own:
-            head, end = draft.bounds()
-            first = next((i for i in range(head, end) if opens_turn(draft.chat[i])), head)
-            draft.put(first, own)
+            # The head is the one place that stays the same however the list grows.
+            draft.put(draft.bounds()[0], own)
 
     def _starts_task(self, index: int, own: set[int]) -> bool:
         """Whether it is the first of some user messages in a row."""
@@ -176,23 +188,15 @@ class MergedLayout:
         return self._end if _is_answer(chat[self._end - 1]) else floor + 1
 
     def _render(
-        self,
-        group: list[Placed],
-        index: int,
-        chat: list[ChatMessage],
-        placed: Sequence[Placed],
+        self, group: list[Placed], index: int, chat: list[ChatMessage], labels: dict[str, str]
     ) -> str:
+        """``labels`` has the label for each form of each turn."""
         if not self._labels:
             return GAP.join(one.turn.text for one in group)
         texts = [one.labelled() for one in group]
-        if self._draft.takes_text(index) and opens_turn(chat[index]):
-            last = placed[-1]
-            if last.is_request and chat[index].text in last.turn.forms:
-                texts.append(REQUEST_LABEL)
-            elif any(chat[index].text in one.turn.forms for one in placed):
-                texts.append(EARLIER_LABEL)
-            elif chat[index].text != LEFT_OUT:
-                texts.append(TASK_LABEL)
+        joins = self._draft.takes_text(index) and index < len(chat)
+        if joins and opens_turn(chat[index]) and chat[index].text != LEFT_OUT:
+            texts.append(labels.get(chat[index].text, TASK_LABEL))
         return GAP.join(texts)
 
 

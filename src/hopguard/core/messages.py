@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, SupportsIndex
 
 from hopguard.core.formats.base import ChatMessage, MessageFormat
 from hopguard.core.formats.detect import ANY_FORMAT
+from hopguard.core.lazy import lazy
 from hopguard.core.verbatim import find, is_block
 
 # Stands where a history filter would otherwise leave the roles out of order. It asks for nothing,
 # so that no model can take it for the user's consent.
 LEFT_OUT = "(Part of this conversation was left out here.)"
 _NO_MESSAGE = ChatMessage("assistant", "", kind="item")
+_FEW_SEARCHES = 16  # that may read every message in vain, before an index is worth making
 
 
 def is_chat(prompt: Any) -> bool:
@@ -84,19 +87,54 @@ def locate(words: Sequence[str], messages: Sequence[ChatMessage]) -> list[int]:
     exact: dict[str, list[int]] = {}
     for index in reversed(said):
         exact.setdefault(said[index], []).append(index)
-    places, cursor = [], 0
+    places, cursor, search = [], 0, _TurnSearch(said)
     for text in words:
         if whole := exact.get(text):
             at = whole.pop() if len(whole) > 1 else whole[0]
         else:
-            # Turns mostly stand in order, so the search starts at the last one found.
-            order = chain(range(cursor, len(messages)), range(cursor))
-            at = next(
-                (i for i in order if text in said.get(i, "") and find(text, said[i]) >= 0), -1
-            )
+            at = search.find(text, cursor)
         places.append(at)
         cursor = max(at, cursor)
     return places
+
+
+class _TurnSearch:
+    """Finds texts inside messages, without reading every message for each of many texts."""
+
+    def __init__(self, said: dict[int, str]) -> None:
+        self._said = said
+        self._all = list(said)
+        self._missing: set[str] = set()
+
+    def find(self, text: str, cursor: int) -> int:
+        """Turns mostly stand in order, so the search starts at the last one found."""
+        if text in self._missing:
+            return -1
+        among = self._all if len(self._missing) < _FEW_SEARCHES else self._candidates(text)
+        start = bisect_left(among, cursor)
+        for place in chain(range(start, len(among)), range(start)):
+            said = self._said[among[place]]
+            if text in said and find(text, said) >= 0:
+                return among[place]
+        self._missing.add(text)
+        return -1
+
+    def _candidates(self, text: str) -> list[int]:
+        """A word with white space on both sides is a whole word of any message with the text."""
+        holders = [self._by_word.get(word, []) for word in text.split()[1:-1]]
+        return min(holders, key=len) if holders else self._all if text in self._joined else []
+
+    @lazy
+    def _joined(self) -> str:
+        return "\n".join(self._said.values())
+
+    @lazy
+    def _by_word(self) -> dict[str, list[int]]:
+        holders: dict[str, list[int]] = {}
+        for index, said in self._said.items():
+            for word in set(said.split()):
+                holders.setdefault(word, []).append(index)
+        return holders
 
 
 class Relay(list[Any]):

@@ -166,7 +166,7 @@ class MessageFormat:
         return replaced(item, **{key: None for key in self.call_lists if field(item, key)})
 
     def without_reasoning(self, item: Any) -> Any:
-        """Return a form of the item that is valid without the reasoning that came before it."""
+        """Return a form of the item that is valid without the reasoning before it, or ``None``."""
         return item
 
     def _as_parts(self, parts: list[Any], like: Any) -> list[Any]:

@@ -29,15 +29,19 @@ class BedrockConverse(MessageFormat):
         return {"text": text}
 
     def with_parts(self, item: Any, parts: list[Any]) -> Any:
-        return replaced(item, content=self._as_parts(parts, item))
+        """A cache point marks the block before it, and goes if there is none."""
+        blocks: list[Any] = []
+        for block in self._as_parts(parts, item):
+            if "cachePoint" not in block or (blocks and "cachePoint" not in blocks[-1]):
+                blocks.append(block)
+        return replaced(item, content=blocks)
 
     def user(self, text: str, like: Any = None) -> Any:
         return {"role": "user", "content": [{"text": text}]}
 
     def without_tools(self, item: Any) -> Any:
-        """A cache point says nothing, and can't be a message by itself."""
         left = super().without_tools(item)
-        return left if left and any("cachePoint" not in part for part in left["content"]) else None
+        return left if left and self.parts(left) else None
 
 
 BEDROCK = BedrockConverse()

@@ -16,6 +16,7 @@ _CALLS = ("tool_call", "invalid_tool_call", "tool_call_chunk")
 _THOUGHTS = ("reasoning", "reasoning_content")
 _ATTACHMENTS = ("audio", "video", "media")
 PARTS = frozenset((*_CALLS, *_THOUGHTS, *_ATTACHMENTS))
+_HOSTED = ("_call", "server_tool_result")  # how the types of a provider's own tools end
 _CHUNKS = {"HumanMessageChunk": "user", "SystemMessageChunk": "system"}
 
 
@@ -70,6 +71,20 @@ class LangChainMessages(MessageFormat):
         if is_message(like):
             return sys.modules["langchain_core.messages"].SystemMessage(text)
         return ("system", text) if is_pair(like) else {"role": "system", "content": text}
+
+    def without_tools(self, item: Any) -> Any:
+        """OpenAI takes no stored part without its reasoning, so a text gives up its ID."""
+        left = super().without_tools(item)
+        if left is None or all(field(part, "type") != "reasoning" for part in self.parts(item)):
+            return left
+        parts = [
+            {key: value for key, value in part.items() if key != "id"}
+            if isinstance(part, Mapping) and part.get("type") == "text"
+            else part
+            for part in self.parts(left)
+            if not str(field(part, "type")).endswith(_HOSTED)
+        ]
+        return self.with_parts(left, parts) if parts else None
 
     def without_call_lists(self, item: Any) -> Any:
         if isinstance(item, (Mapping, tuple)):

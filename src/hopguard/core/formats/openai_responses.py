@@ -9,6 +9,7 @@ from hopguard.core.formats.base import ChatMessage, MessageFormat, Part, field, 
 
 _ATTACHMENTS = ("input_image", "input_file")
 PARTS = frozenset({"input_text", "output_text", "function_call", *_ATTACHMENTS})
+_NEED_NO_ID = ("function_call", "custom_tool_call", "shell_call", "apply_patch_call")
 
 
 class OpenAIResponses(MessageFormat):
@@ -47,6 +48,8 @@ class OpenAIResponses(MessageFormat):
             return item
         if field(item, "role") and (message := self.read(item)):
             return {"role": "assistant", "content": message.text}
+        if field(item, "type") not in _NEED_NO_ID:
+            return None
         if isinstance(item, Mapping):
             return {key: value for key, value in item.items() if key != "id"}
         return replaced(item, id=None)
