@@ -122,7 +122,7 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
     def _recall_edits(self) -> None:
         """A new message is nobody's edit, even if it reads like one."""
         for text in self._edited.keys() & self._words[: None if self._message is None else -1]:
-            self.run.recall_edit(text, self._edited[text])
+            self.run.recall_original(text, self._edited[text])
 
 
 def _replies(responses: Mapping[str, Any]) -> list[Message]:
