@@ -19,19 +19,24 @@ from google.genai import types
 import hopguard
 from hopguard.adapters.google_adk import ADAPTER
 from hopguard.testing.conformance import Driver
-from hopguard.testing.conformance.world import Call, Pass, Say
+from hopguard.testing.conformance.world import Call, Pass, Say, redacted
+
+PICTURE = types.Part.from_bytes(data=b"ABC", mime_type="image/png")
 
 
 def flatten(request):
-    yield "system", request.config.system_instruction or ""
+    system = request.config.system_instruction or ""
+    yield "system", system if isinstance(system, str) else "".join(p.text for p in system.parts)
     for content in request.contents:
+        if texts := [part.text for part in content.parts if part.text]:
+            yield "user" if content.role == "user" else "assistant", "\n".join(texts)
         for part in content.parts:
             if part.function_response:
                 yield "tool", str(part.function_response.response)
             elif part.function_call:
                 yield "assistant", f"{part.function_call.name}({part.function_call.args})"
-            else:
-                yield "user" if content.role == "user" else "assistant", part.text or ""
+            elif part.inline_data:
+                yield "picture", ""
 
 
 def parts(action):
@@ -86,6 +91,12 @@ def forget(callback_context, llm_request):
     ]
 
 
+def redact(callback_context, llm_request):
+    for content in llm_request.contents:
+        for part in content.parts:
+            part.text = part.text and redacted(part.text)
+
+
 class Offers(BaseTool):
     """Puts a tool in the request, as ADK's own tools for the provider do."""
 
@@ -102,11 +113,13 @@ def agent_of(world, name, confirm=(), **options):
     tools = [FunctionTool(world.tools[t], require_confirmation=t in confirm) for t in spec.tools]
     if spec.hosted:
         tools.append(Offers(types.Tool(file_search={"file_search_store_names": ["files"]})))
-    return LlmAgent(
-        name=name,
-        model=Scripted(model=name, respond=lambda *call: world.respond(*call)),
-        **{"tools": tools, "before_model_callback": forget if spec.forgetful else None, **options},
-    )
+    usual = {
+        "model": Scripted(model=name, respond=lambda *call: world.respond(*call)),
+        "instruction": f"Do the work of {name}.",
+        "tools": tools,
+        "before_model_callback": [redact] * spec.redacts + [forget] * spec.forgetful,
+    }
+    return LlmAgent(name=name, **{**usual, **options})
 
 
 def runner_of(root, **options):
@@ -209,6 +222,9 @@ class GoogleADKDriver(Driver):
             resumed = app.runner.run_async(new_message=message(approved), **options)
             events = [event async for event in resumed]
         return answer(events)
+
+    def run_with_picture(self, app, text, style):
+        return self.run(app, [text, PICTURE], style)
 
     def run_many(self, app, texts, style):
         async def everyone():

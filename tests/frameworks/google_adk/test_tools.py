@@ -197,7 +197,7 @@ def test_another_agents_quote_is_not_the_users_word():
     world = handoff()
     world.entry.script = [Pass("billing", f"They did not say: {REQUEST}")]
     serve(world, desk(world, before_model_callback=drop_first))
-    assert ("user", REQUEST) in world.seen_by("billing")[0].messages
+    assert f"The user's request:\n{REQUEST}" in world.seen_by("billing")[0].said_by("user")
 
 
 def test_a_history_filter_keeps_an_agents_text_and_drops_its_calls():

@@ -53,6 +53,7 @@ class AdkAgentState:
         async with aclosing(within(self._enter, call.proceed(impl_fn=guarded_body))) as events:
             async for event in events:
                 self._after_model(event)
+                self._line.run.state.edits.note_on(event)
                 try:
                     self._report(event)
                 except Exception:

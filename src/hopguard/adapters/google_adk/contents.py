@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from google.adk.agents import InvocationContext
+from google.adk.events import Event
 from google.genai import types
 
 try:
@@ -21,7 +22,12 @@ def is_answer(content: types.Content) -> bool:
     return any(part.function_response for part in content.parts or ())
 
 
-def stored_turns(ctx: InvocationContext) -> list[str]:
+def detached(content: types.Content) -> types.Content:
+    """Copy a stored message. ADK's models set fields on the parts that they are sent."""
+    return content.model_copy(update={"parts": [part.model_copy() for part in content.parts or ()]})
+
+
+def stored_turns(ctx: InvocationContext) -> list[Event]:
     """Return what the user has said, up to the message that started this invocation."""
     events = [
         event
@@ -29,4 +35,4 @@ def stored_turns(ctx: InvocationContext) -> list[str]:
         if event.author == "user" and event.content and not is_answer(event.content)
     ]
     own = [n for n, event in enumerate(events, 1) if event.invocation_id == ctx.invocation_id]
-    return [text_of(event.content) for event in events[: own[-1] if own else None]]
+    return events[: own[-1] if own else None]

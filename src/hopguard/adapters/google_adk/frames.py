@@ -16,7 +16,10 @@ from opentelemetry import trace
 
 from hopguard import Guard
 from hopguard.adapters import AgentRun, Frames, Run, ToolRun, arelay, cannot_guard, current_tools
-from hopguard.adapters.google_adk.contents import is_answer, stored_turns, text_of
+from hopguard.adapters.google_adk.contents import detached, is_answer, stored_turns, text_of
+from hopguard.adapters.google_adk.edits import SessionEdits
+from hopguard.adapters.google_adk.formats import CONTENTS
+from hopguard.adapters.google_adk.interactions import InteractionChain
 from hopguard.adapters.google_adk.lines import AgentLine
 from hopguard.adapters.google_adk.spec import ADAPTER
 
@@ -57,14 +60,18 @@ class AdkRunState:
         self.seen: set[str] = set()
         """The events that an agent has reported. They pass through its callers too."""
         self.pause_key: tuple[str, ...] = ()
+        self.chains: dict[tuple[str, str | None], InteractionChain] = {}
+        """By agent and branch."""
+        self.edits: SessionEdits
         self._text = text_of(message)
         self._resumes = message is None or is_answer(message)
         self._run = Run(guard, self._text, conversation_id=session_id)
         self._picked = any(tool.agent.run.guard is guard for tool in current_tools())
 
     def open(self, ctx: InvocationContext) -> None:
-        session = ctx.session
-        *earlier, text = stored_turns(ctx) or [text_of(ctx.user_content)]
+        session, turns = ctx.session, stored_turns(ctx)
+        said = [turn.content for turn in turns] or [ctx.user_content]
+        *earlier, text = map(text_of, said)
         self.pause_key = (session.app_name, session.user_id, session.id, ctx.invocation_id)
         # A plugin may have rewritten the message, say to redact it. The stored one is the request.
         if self._resumes or text != self._text:
@@ -74,6 +81,8 @@ class AdkRunState:
         self._run.open(self.span, hold=True)
         self.root = AdkPosition(AgentLine(self._run, task=text, said=text, picked=self._picked))
         self._run.recall(earlier)
+        self.edits = SessionEdits(self._run, session.events, turns)
+        self._run.notice([detached(content) for content in said if content], CONTENTS)
 
     def close(self, error: BaseException | None) -> None:
         self.closed = True

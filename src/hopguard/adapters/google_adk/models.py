@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from google.adk.flows.llm_flows.context._fencing import OTHER_AGENT_CONTEXT_PREAMBLE
 from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 
-from hopguard.adapters import HostedTool, PatchedCall
-from hopguard.adapters.google_adk.contents import text_of
+from hopguard.adapters import AgentRun, HostedTool, PatchedCall
+from hopguard.adapters.google_adk.formats import CONTENTS
 from hopguard.adapters.google_adk.frames import AdkFrame
+from hopguard.adapters.google_adk.instructions import (
+    ListedInstructions,
+    system_text,
+    with_system_text,
+)
+from hopguard.adapters.google_adk.interactions import InteractionChain, split
 
 # The fields of a request's tool whose calls come back to ADK, and so to the gate.
 _LOCAL = ("function_declarations", "computer_use")
@@ -22,19 +27,34 @@ async def before_model(call: PatchedCall, frame: AdkFrame) -> Any:
     if position is None or (agent := position.acting()) is None:
         return await call.proceed()
     agent.run.check()
-    response = await call.proceed()
     request: LlmRequest = call["llm_request"]
+    ctx = call["invocation_context"]
+    chain = frame.state.chains.setdefault((agent.name, ctx.branch), InteractionChain())
+    kept = chain.kept(request.previous_interaction_id)
+    hooks = agent.before_hooks(request.contents, CONTENTS, kept=kept)
+    request.contents = hooks.messages
+    try:
+        response = await call.proceed()
+    finally:
+        request.contents = hooks.finish(request.contents)
     position.offered = set(request.tools_dict)
     if not response:
-        instructions = request.config.system_instruction
-        request.contents = agent.before_model(
-            request.contents,
-            tools=_offered(request, call["invocation_context"].agent),
-            instructions=instructions if isinstance(instructions, str) else "",
-            as_chat=_as_chat,
-            from_chat=_from_chat,
-        )
+        agent.check_tools(_offered(request, ctx.agent))
+        _restore(agent, request, chain)
     return response
+
+
+def _restore(agent: AgentRun, request: LlmRequest, chain: InteractionChain) -> None:
+    previous_id = request.previous_interaction_id
+    unsent, contents = split(request.contents, previous_id)
+    kept = chain.kept(previous_id) or unsent  # after a pause, only the session tells
+    listed, system = ListedInstructions(contents), system_text(request.config)
+    seen = agent.before_model(listed.conversation, CONTENTS, instructions=system, kept=kept)
+    chain.add(previous_id, kept, seen.messages)
+    if seen.messages is not listed.conversation:
+        request.contents = [*unsent, *listed.put_back(seen.messages)]
+    if seen.instructions is not None and seen.instructions != system:
+        request.config = with_system_text(request.config, seen.instructions)
 
 
 def _offered(request: LlmRequest, agent: Any) -> Iterator[HostedTool | Mapping[str, Any]]:
@@ -70,20 +90,3 @@ def _retrieves(tool: Any, retrieval: types.Retrieval) -> bool:
         return any(source) and source == (search.datastore, search.engine)
     store = retrieval.vertex_rag_store
     return store is not None and store == getattr(tool, "vertex_rag_store", None)
-
-
-def _as_chat(content: types.Content) -> dict[str, Any]:
-    parts, text = content.parts or [], text_of(content)
-    if results := [part.function_response for part in parts if part.function_response]:
-        blocks = [{"type": "tool_result", "tool_use_id": r.id or r.name} for r in results]
-        return {"role": "tool", "content": blocks}
-    # ADK quotes other agents in the user's role, but what they say is not the user's word.
-    if content.role != "model" and not text.startswith(OTHER_AGENT_CONTEXT_PREAMBLE):
-        return {"role": "user", "content": text}
-    calls = [{"id": call.id or call.name} for part in parts if (call := part.function_call)]
-    return {"role": "assistant", "content": text, "tool_calls": calls}
-
-
-def _from_chat(message: dict[str, Any]) -> types.Content:
-    role = "model" if message["role"] == "assistant" else "user"
-    return types.Content(role=role, parts=[types.Part(text=message["content"])])

@@ -84,6 +84,7 @@ ADAPTER = Adapter(
     ],
     needs=[
         f"{_FLOWS}.context._fencing:OTHER_AGENT_CONTEXT_PREAMBLE",
+        f"{_FLOWS}.prompt._instructions:_INSTRUCTION_PREAMBLE",
         "google.adk.agents.llm.task._finish_task_tool:FinishTaskTool",
         "google.adk.tools.agent_tool:_TaskAgentTool",
         "google.adk.tools.base_tool:BaseTool._get_declaration",
