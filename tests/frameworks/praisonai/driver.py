@@ -28,8 +28,9 @@ from praisonaiagents.tools.hosted import WebSearchTool  # noqa: E402
 
 from hopguard.adapters.praisonai import ADAPTER  # noqa: E402
 from hopguard.testing.conformance import Driver  # noqa: E402
-from hopguard.testing.conformance.world import Call, Delegate, Pass, Say  # noqa: E402
+from hopguard.testing.conformance.world import Call, Delegate, Pass, Say, redacted  # noqa: E402
 
+PICTURE = "data:image/png;base64,QUJD"
 SHARED_HISTORY = {
     "test_fifty_concurrent_requests_share_nothing": (
         "An Agent keeps one chat history for all its callers, so PraisonAI itself shows each "
@@ -45,6 +46,7 @@ NO_PAUSES = dict.fromkeys(
 )
 ONE_ROUND = "PraisonAI gives a streaming entry agent one round of tool calls."
 LOST_ROUND = "PraisonAI drops the tool calls in every second answer of an async entry agent."
+EXTRA_CALL = "PraisonAI calls an async entry agent's model once more after its tools."
 SENT_TWICE = "PraisonAI itself sends each prompt twice on this path."
 
 
@@ -82,6 +84,16 @@ def own_hooks(world):
         return call_next(request)
 
     return [model, tool]
+
+
+class Redactor:
+    """An input guardrail: the one hook on a model's input that runs on every path."""
+
+    def validate_input(self, content, **_):
+        return True, redacted(content)
+
+    def validate_output(self, content, **_):
+        return True, content
 
 
 class Human:
@@ -123,13 +135,16 @@ class PraisonAIDriver(Driver):
     def model(self, respond):
         return provider.model(respond)
 
-    def build(self, world, **options):
+    def build(self, world, each=None, **options):
+        """``each`` has further options for single agents, by name."""
         built = {
             name: Agent(
                 name=name,
                 instructions=f"You are {name}.",
                 model=self.model(script(world, name)),
                 tools=[world.tools[tool] for tool in spec.tools],
+                **({"guardrails": Redactor()} if spec.redacts else {}),
+                **(each or {}).get(name, {}),
                 **options,
             )
             for name, spec in world.agents.items()
@@ -159,16 +174,22 @@ class PraisonAIDriver(Driver):
     def pipeline(self, world):
         return AgentFlow(steps=self.build(world))
 
-    def run(self, app, text, style, conversation=None):
+    def run(self, app, text, style, conversation=None, **options):
         if style == "async":
-            answer = asyncio.run(app.astart(text))
+            answer = asyncio.run(app.astart(text, **options))
         elif isinstance(app, AgentFlow):
             answer = app.run(text, stream=style == "stream")
         elif style == "stream":
-            answer = "".join(app.start(text, stream=True))
+            answer = "".join(app.start(text, stream=True, **options))
         else:
-            answer = app.start(text)
+            answer = app.start(text, **options)
         return answer["output"] if isinstance(app, AgentFlow) else answer
+
+    def run_with_picture(self, app, text, style):
+        if style == "async":  # where PraisonAI sends no model the `attachments`
+            picture = {"type": "image_url", "image_url": {"url": PICTURE}}
+            return self.run(app, [{"type": "text", "text": text}, picture], style)
+        return self.run(app, text, style, attachments=[PICTURE])
 
     def run_copies(self, app, text, style):
         billing = app.handoffs[0].agent
@@ -190,7 +211,14 @@ class LiteLLMDriver(PraisonAIDriver):
         "test_a_supervisor_of_four_is_untouched[async]": LOST_ROUND,
         "test_a_loop_of_delegations_stops[async]": LOST_ROUND,
         "test_a_loop_that_varies_and_calls_tools_stops_at_the_limits[async]": LOST_ROUND,
+        "test_a_workers_prompt_does_not_grow_with_the_chat[async]": LOST_ROUND,
         "test_the_receiver_gets_them_at_each_model_call": SENT_TWICE,
+        "test_a_picture_is_restored_only_where_it_is_wanted[async-False]": EXTRA_CALL,
+        "test_a_picture_is_restored_only_where_it_is_wanted[async-True]": EXTRA_CALL,
+        **{
+            f"test_the_apps_redaction_holds_in_a_handoff[{style}-billing]": SENT_TWICE
+            for style in PraisonAIDriver.styles
+        },
         "test_a_pause_for_approval_is_no_hop": SENT_TWICE,
         "test_the_apps_own_hooks_still_run": "PraisonAI runs no model hook on this path.",
     }

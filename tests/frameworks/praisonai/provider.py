@@ -22,9 +22,11 @@ def flatten(body):
         yield "system", body["instructions"]
     for item in body.get("messages") or body["input"]:
         content = item.get("content") or item.get("output") or ""
-        if isinstance(content, list):
-            content = "".join(part.get("text", "") for part in content)
+        parts = content if isinstance(content, list) else []
+        if parts:
+            content = "\n".join(part["text"] for part in parts if "text" in part)
         yield item.get("role", "tool" if "output" in item else "assistant"), content
+        yield from (("picture", part["type"]) for part in parts if "image_url" in part)
 
 
 def completion(body, text, calls):

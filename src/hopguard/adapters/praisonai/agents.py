@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from hopguard.adapters import AgentRun, Frames, Run
+from hopguard.adapters import AgentRun, CacheScope, Frames, Run, user_turns
 from hopguard.adapters.praisonai.spec import ADAPTER
 
 
@@ -61,7 +62,43 @@ def turn_of(agent: Any) -> PraisonTurn | None:
 class PraisonSteps(PraisonFrame):
     """A running team or flow."""
 
-    last: AgentRun | None = None  # the step that finished last
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.last: AgentRun | None = None  # the step that finished last
+        self.cache_scopes: dict[str, CacheScope] = {}
+        self.edits: dict[str, str] = {}  # of the user's words, by a hash of what each replaced
+
+    def skip(self, agent: str, edits: dict[str, str]) -> None:
+        """A step came from the cache. The next is not the first, and gets the words as edited."""
+        self.edits.update(edits)
+        if self.last is None:
+            self.last = self.run.start_agent(agent, fixed=True)
+            self.last.end()
+
+    @contextmanager
+    def step(self, running: AgentRun) -> Iterator[None]:
+        """Keep `edits` up to date, so that they can be cached with the step's result."""
+        before: list[str] = []
+
+        def apply(text: str) -> str:
+            before.append(_digest(text))
+            for _ in range(len(self.edits)):
+                text = self.edits.get(_digest(text), text)
+            return text
+
+        def record(text: str) -> str:
+            if before and (was := before.pop(0)) != _digest(text):
+                self.edits[was] = text
+            return text
+
+        if self.cache_scopes:
+            running.screen(apply)
+        yield
+        running.screen(record)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 class PraisonTurn(PraisonFrame):
@@ -73,11 +110,15 @@ class PraisonTurn(PraisonFrame):
         self.running = running
         self.entry = entry  # the app itself called it, so its history is the user's
         self.prompt = ""
+        self.edited_prompt: str | None = None  # as the app's hooks left it
         self.has_read = False
         self.failure: Exception | None = None  # met in a tool call, where it can't be raised
 
     def turn_of(self, agent: Any) -> PraisonTurn | None:
         return self if agent is self.agent else None
+
+    def note_prompt(self, messages: list[Any]) -> None:
+        self.edited_prompt = "".join(user_turns(messages)[-1:]) or self.edited_prompt
 
     @property
     def ended(self) -> bool:
@@ -92,3 +133,14 @@ class PraisonTurn(PraisonFrame):
         self.run.check()
         if self.failure is not None:
             raise self.failure
+
+
+class PraisonAside(PraisonFrame):
+    """A hook or an adviser within a turn. The models that it calls are not the agent's."""
+
+    def __init__(self, turn: PraisonTurn) -> None:
+        super().__init__(turn.run)
+        self._turn = turn
+
+    def turn_of(self, agent: Any) -> PraisonTurn | None:
+        return self._turn.turn_of(agent)

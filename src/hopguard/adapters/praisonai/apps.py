@@ -63,6 +63,7 @@ def require_guardable(app: Any, guard: Guard) -> None:
     if not isinstance(app, Agent):
         return
     ADAPTER.require(app, "backend", "_cli_backend", "_allow_global_tools", "_session_id")
+    ADAPTER.require(app, "_guardrail_fn", "use_system_prompt")
     if app.backend or app._cli_backend:
         cannot_guard(
             guard,

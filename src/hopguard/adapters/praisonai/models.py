@@ -6,7 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hopguard.adapters import HostedTool, PatchedCall, user_turns
-from hopguard.adapters.praisonai.agents import FRAMES, PraisonFrame, PraisonTurn, halting
+from hopguard.adapters.praisonai.agents import (
+    FRAMES,
+    PraisonAside,
+    PraisonFrame,
+    PraisonTurn,
+    halting,
+)
+from hopguard.adapters.praisonai.formats import PraisonChat, PraisonResponses
 
 Params = dict[str, Any]
 
@@ -16,28 +23,37 @@ _HANDED = "[Handoff from "  # how the prompts begin that other agents left in a 
 
 def recall(turn: PraisonTurn, said: list[str]) -> None:
     if turn.entry:
-        turn.run.recall(text for text in dict.fromkeys(said) if not text.startswith(_HANDED))
+        latest = list(dict.fromkeys(reversed(said)))
+        turn.run.recall(text for text in reversed(latest) if not text.startswith(_HANDED))
 
 
-def _checked(params: Params) -> Params:
+def _checked(params: Params, *, takes_system: bool = True) -> Params:
     """Return the parameters of a Chat Completions or Responses call, as they are to be sent."""
     turn = FRAMES.get()
     if not isinstance(turn, PraisonTurn):
         return params
-    key = "messages" if "messages" in params else "input"
-    messages, instructions = params.get(key), params.get("instructions") or ""
+    is_chat = "messages" in params
+    key = "messages" if is_chat else "input"
+    messages, told = params.get(key), params.get("instructions") or ""
     with halting():
         turn.check()
-        if not isinstance(messages, list) or not _is_the_agents(turn, messages, instructions):
+        if not isinstance(messages, list) or not _is_the_agents(turn, messages, told):
             return params
         if not turn.has_read:
             turn.has_read = True
-            # Only by now has a stored session been loaded. Some paths send the prompt twice.
-            recall(turn, [text for text in user_turns(messages)[:-1] if text != turn.prompt])
+            # Only by now has a stored session been loaded, and been past the app's redaction.
+            # Some paths send the prompt twice.
+            *said, _ = user_turns(messages) or [""]
+            recall(turn, [text for text in said if text not in (turn.prompt, turn.edited_prompt)])
+        takes_system = takes_system and turn.agent.use_system_prompt
         seen = turn.running.before_model(
-            messages, tools=_offered(params), instructions=instructions
+            messages,
+            (PraisonChat if is_chat else PraisonResponses)(takes_system=takes_system),
+            instructions=told if told or (takes_system and not is_chat) else None,
+            tools=_offered(params),
         )
-    return params if seen is messages else {**params, key: seen}
+    changes = {"instructions": seen.instructions} if (seen.instructions or "") != told else {}
+    return {**params, key: seen.messages, **changes}
 
 
 def _is_the_agents(turn: PraisonTurn, messages: list[Any], instructions: str) -> bool:
@@ -47,7 +63,8 @@ def _is_the_agents(turn: PraisonTurn, messages: list[Any], instructions: str) ->
     told = "\n".join([instructions, *(str(part.get("text")) for part in parts)])
     if (backstory := turn.agent.backstory) and backstory in told:
         return True
-    return any(text.startswith(turn.prompt) for text in user_turns(messages))
+    prompts = (turn.prompt, turn.edited_prompt or turn.prompt)
+    return any(text.startswith(prompts) for text in user_turns(messages))
 
 
 def _is_system(message: Params) -> bool:
@@ -61,7 +78,18 @@ def _offered(params: Params) -> Iterator[HostedTool | Mapping[str, Any]]:
 
 
 def built_params(call: PatchedCall, _: PraisonFrame) -> Params:
-    return _checked(call.proceed())
+    return _checked(call.proceed(), takes_system=not call.instance._needs_system_message_skip())
+
+
+def advisers(call: PatchedCall, frame: PraisonFrame) -> Any:
+    """A panel's reference models, whose advice is cached for whoever next has the same prompt."""
+    with (PraisonAside(frame) if isinstance(frame, PraisonTurn) else frame).here():
+        return call.proceed()
+
+
+async def advisers_async(call: PatchedCall, frame: PraisonFrame) -> Any:
+    with (PraisonAside(frame) if isinstance(frame, PraisonTurn) else frame).here():
+        return await call.proceed()
 
 
 class _CheckedClient:

@@ -19,6 +19,8 @@ from hopguard.adapters.praisonai.agents import (
     unwrapping,
 )
 from hopguard.adapters.praisonai.apps import guard_here, require_guardable
+from hopguard.adapters.praisonai.caches import scope_cache
+from hopguard.adapters.praisonai.hooks import may_edit_history
 from hopguard.adapters.praisonai.models import recall
 
 Method = Callable[..., Any]
@@ -124,7 +126,8 @@ class _AgentMethodCall:
             yield
             return
         try:
-            yield
+            with self._steps.step(turn.running):
+                yield
         except Exception as error:
             turn.running.end(error)
             raise
@@ -170,7 +173,8 @@ def handoff_in_code(call: PatchedCall, words: str = "prompt") -> Any:
         return call.proceed()
 
     def hand_off() -> Any:
-        if isinstance(turn := FRAMES.get(), PraisonTurn):
+        # The sender's model is not called, so nothing shows what its hooks would redact.
+        if isinstance(turn := FRAMES.get(), PraisonTurn) and not may_edit_history(sender):
             recall(turn, user_turns(sender.chat_history))
         return call.proceed()
 
@@ -200,4 +204,6 @@ def team_method(call: PatchedCall, words: str = "content") -> Any:
 
 
 def flow_method(call: PatchedCall) -> Any:
+    if guard_here(call.instance) is not None:
+        scope_cache(call.instance)
     return team_method(call, "input")

@@ -125,6 +125,47 @@ _MODELS = [
         )
         for name in ("sync_client", "async_client")
     ),
+    *(
+        Patch(
+            f"praisonaiagents.llm.panel:PanelLLM._run_references_{style}",
+            f".models:{wrapper}",
+            why="Nothing else tells a panel's reference models from the agent's own.",
+        )
+        for style, wrapper in (("sync", "advisers"), ("async", "advisers_async"))
+    ),
+]
+
+_AROUND = "No hook of ours could stand both before and after the app's own, on every agent."
+_HOOKS = [
+    Patch(
+        f"{_AGENT}._validate_input_with_guardrail",
+        ".hooks:input_guardrail",
+        reads=("prompt",),
+        why="No hook sees a prompt before the input guardrail has redacted it.",
+    ),
+    Patch(
+        "praisonaiagents.hooks.runner:HookRunner.execute",
+        ".hooks:event_hooks",
+        reads=("event", "input_data"),
+        why=_AROUND,
+    ),
+    Patch(
+        "praisonaiagents.hooks.middleware:MiddlewareManager.execute_model_call",
+        ".hooks:middleware",
+        reads=("request", "model_fn"),
+        why=_AROUND,
+    ),
+    Patch(
+        f"{_HANDOFFS}:Handoff._prepare_context",
+        ".hooks:handoff_filter",
+        reads=("source_agent",),
+        why="No hook sees what a handoff's input filter returns.",
+    ),
+    Patch(
+        f"{_AGENT}._build_multimodal_prompt",
+        ".hooks:multimodal_prompt",
+        why="Attachments are in no history, and only here have their files been read.",
+    ),
 ]
 
 ADAPTER = Adapter(
@@ -134,14 +175,17 @@ ADAPTER = Adapter(
     home=__package__,
     accepts=made_by("praisonaiagents"),
     attach=".apps:attach",
-    patches=[*_RUNS, *_TOOLS, *_MODELS],
+    patches=[*_RUNS, *_TOOLS, *_MODELS, *_HOOKS],
     needs=[
         f"{_AGENT}._cast_arguments",
+        f"{_AGENT}._get_model_middleware_manager",
         f"{_AGENT}._get_tool_display_name",
         f"{_AGENT}._iter_active_named_tools",
         f"{_AGENT}._resolve_callable_signature_target",
         f"{_AGENT}._self_repair_tool_name",
         f"{_FLOW}._collect_agents",
         f"{_HANDOFFS}:Handoff.to_tool_function",
+        "praisonaiagents.llm.llm:LLM._needs_system_message_skip",
+        "praisonaiagents.llm.openai_client:OpenAIClient._build_responses_content",
     ],
 )
