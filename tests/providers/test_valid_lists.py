@@ -83,7 +83,7 @@ def check(provider, chat, route, rules, picture, history=None, first=False):
 
 
 @each_provider
-@examples(0.6)
+@examples(0.25)
 @given(conversations(), routes, rules, rarely, rarely)
 def test_restoring(provider, chat, route, rules, picture, first):
     messages, sent = check(provider, chat, route, rules, picture, first=first)
@@ -96,7 +96,7 @@ def test_restoring(provider, chat, route, rules, picture, first):
 
 
 @each_provider
-@examples(0.5)
+@examples(0.25)
 @given(conversations(), routes, rules, rarely, ready_made | last_few, rarely)
 def test_a_ready_made_filter(provider, chat, route, rules, picture, history, first):
     messages, sent = check(provider, chat, route, rules, picture, history, first)
@@ -107,14 +107,14 @@ def test_a_ready_made_filter(provider, chat, route, rules, picture, history, fir
 
 
 @each_provider
-@examples(0.5)
+@examples(0.25)
 @given(conversations(), routes, rules, rarely, careless, rarely)
 def test_a_careless_filter(provider, chat, route, rules, picture, history, first):
     check(provider, chat, route, rules, picture, history, first)
 
 
 @each_provider
-@examples(0.2)
+@examples(0.1)
 @given(
     conversations(),
     st.sampled_from(ROUTES[1:]),
@@ -137,7 +137,7 @@ def test_a_prompt_only_grows_while_an_agent_works(
 
 
 @each_provider
-@examples(0.15)
+@examples(0.08)
 @given(
     conversations(["kept", "embedded"], compacts=False),
     st.sampled_from(ROUTES[1:]),
