@@ -73,6 +73,7 @@ class Model(BaseLLM):
     model: str = "scripted"
     respond: Any = None
     native: Any = None
+    waiting: tuple = ()  # the text protocol has one action to a turn, so the rest come after it
 
     def supports_function_calling(self):
         return self.native()
@@ -84,7 +85,7 @@ class Model(BaseLLM):
         return 1_000_000
 
     def call(self, messages, tools=None, **_):
-        actions = self.respond(flatten(messages))
+        actions, self.waiting = self.waiting or self.respond(flatten(messages)), ()
         if isinstance(actions[0], Say):
             text = actions[0].text
             if not tools:
@@ -93,7 +94,8 @@ class Model(BaseLLM):
                 self._emit_stream_chunk_event(text)
             return text
         calls = list(map(as_call, actions))
-        if not tools:  # the text protocol has one action to a turn
+        if not tools:
+            self.waiting = tuple(actions[1:])
             return "Thought: I need a tool.\nAction: {}\nAction Input: {}".format(*calls[0])
         return [
             {"id": uuid.uuid4().hex, "function": {"name": name, "arguments": arguments}}
