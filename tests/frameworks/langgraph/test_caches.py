@@ -104,7 +104,8 @@ def test_a_node_that_read_the_words_before_a_pause_is_private():
     graph = hopguard.instrument(with_node(world, inner, "sync", InMemorySaver()), make_guard())
     for text in (ANN, BOB):
         for given in (ask(text), Command(resume=True)):
-            state = graph.invoke(given, {"configurable": {"thread_id": text}})
+            # In a sync run, LangGraph 1.2.0 would cache the interrupt itself.
+            state = driver.once(graph, given, "async", {"configurable": {"thread_id": text}})
     assert "Ann" not in str(state)
 
 
