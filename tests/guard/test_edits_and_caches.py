@@ -1,5 +1,7 @@
 """Under an adapter: the app's own edits of the user's words, and a framework's caches."""
 
+import re
+
 import pytest
 
 from hopguard import Guard, current
@@ -178,3 +180,10 @@ def test_a_request_that_is_opened_inside_cached_work_makes_it_private():
 
     cache = Cached()
     assert [cache.serve(text, opens_a_request) for text in (TEXT, PAYMENT)] == [1, 2]
+
+
+def test_a_wordy_stand_in_for_a_number_is_an_edit():
+    wordy = re.sub(
+        r"4111[ \d]*\d", "(" + " ".join(f"word{c}" for c in "abcdefghijklm") + ")", PAYMENT
+    )
+    assert restored_after(hooked([user(wordy)], may_summarise=False)) == wordy

@@ -16,6 +16,7 @@ _MASK = re.compile(
 )
 # Chinese and Japanese put no space between words, so each character counts as one.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+_PRIVATE = re.compile(r"\d{3}|\w@\w")
 _NEAR_THE_END = 8  # how many more messages than turns are searched for a masked copy
 
 
@@ -94,12 +95,24 @@ def _resembles(text: str, original: str) -> bool:
     kept = set(_WORD.findall(_MASK.sub(" ", text).lower()))
     if not kept:
         return bool(_MASK.search(text))
-    return 2 * len(kept.intersection(_WORD.findall(original.lower()))) > len(kept)
+    if 2 * len(kept.intersection(_WORD.findall(original.lower()))) > len(kept):
+        return True
+    # A stand-in may be wordy: "Card 4111 1111?" as "Card (we have hidden this number)?".
+    old, new = original.split(), text.split()
+    start = _shared_start(old, new)
+    end = _shared_start(old[start:][::-1], new[start:][::-1])
+    gone = " ".join(old[start : len(old) - end])
+    return bool(start + end and _PRIVATE.search(gone)) and _looks_private(gone)
+
+
+def _shared_start(one: Sequence[str], other: Sequence[str]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def _hides_something(text: str, original: str) -> bool:
     gone = (token for token in original.split() if token.strip(".,!?") not in text)
-    return bool(_MASK.search(text)) or any(re.search(r"\d{3}|\w@\w", token) for token in gone)
+    return bool(_MASK.search(text)) or any(map(_PRIVATE.search, gone))
 
 
 def _counterparts(

@@ -148,12 +148,11 @@ class _ChatReview:
     def result(self) -> Review:
         ledger, turn, reading, delivery = self._ledger, self._turn, self._reading, self._delivery
         draft = Draft(self._prompt, self._format, delivery.instructions, delivery.kept)
-        starts_with_user = self._starts_with_user(draft)
         if delivery.format is not None:
             edits.notice(ledger.words, ledger.restorable(turn), draft.chat)
         filtered = self._filtered()
         if filtered is not None:
-            draft = Draft(filtered, self._format, delivery.instructions, 0)
+            draft.refill(filtered)
         size, first = draft.size(), turn.first and filtered is None
         placed: list[Placed] = []
         lost_attachments = False
@@ -175,8 +174,7 @@ class _ChatReview:
             ]
             if merged or stored or not first:
                 lost_attachments = self._restore(draft, placed, attach=not first)
-        if starts_with_user and not self._starts_with_user(draft):
-            draft.insert_user(draft.bounds()[0], messages.LEFT_OUT)
+        draft.mend_start()
         same = filtered is None and _same(draft.items, self._prompt)
         lost = any(one.at < 0 for one in placed)
         return Review(
@@ -225,7 +223,8 @@ class _ChatReview:
         source = words.attachment_format
         if source is None or not reading.attachments or reading.verbatim == "withhold":
             return True
-        held = [part for item in draft.items for part in draft.format.of(item).attachments(item)]
+        read = draft.items[messages.first_read(draft.chat) :]
+        held = [part for item in read for part in draft.format.of(item).attachments(item)]
         if not (missing := [part for part in words.attachments if part not in held]):
             return True
         if not words.request.text.strip() or not draft.takes_text(at):
@@ -236,12 +235,6 @@ class _ChatReview:
                 at = draft.put(head, layouts.REQUEST_LABEL)
         self._attached = draft.attach(at, missing, source)
         return self._attached
-
-    @staticmethod
-    def _starts_with_user(draft: Draft) -> bool:
-        """A compaction stands for the start, and must come first."""
-        first = next((m for m in draft.chat if m.role != "system"), None)
-        return first is not None and (first.role == "user" or first.kind == "compaction")
 
 
 def _same(items: Sequence[Any], others: Sequence[Any]) -> bool:
