@@ -183,7 +183,5 @@ def test_a_request_that_is_opened_inside_cached_work_makes_it_private():
 
 
 def test_a_wordy_stand_in_for_a_number_is_an_edit():
-    wordy = re.sub(
-        r"4111[ \d]*\d", "(" + " ".join(f"word{c}" for c in "abcdefghijklm") + ")", PAYMENT
-    )
+    wordy = re.sub(r"4111[ \d]*\d", " ".join(f"word{c}" for c in "abcdefghijklm"), PAYMENT)
     assert restored_after(hooked([user(wordy)], may_summarise=False)) == wordy
