@@ -19,6 +19,7 @@ from hopguard._runtime.context import (
     owner,
     take_position,
 )
+from hopguard._runtime.finalizers import survive_finalizers
 from hopguard._runtime.forks import end_in_children
 from hopguard._runtime.request import REQUEST_PROBES, OpenRequest
 from hopguard._runtime.thread_pools import patch_thread_pools
@@ -119,6 +120,7 @@ class RequestEntry:
         if self.outer is not None:
             ledger.inherit(self.outer.request.ledger)
         ledger.tighten(self.rules)
+        survive_finalizers()
         if self.config.propagate:
             patch_thread_pools()
         self.request = OpenRequest(self.config, ledger, self.conversation_id)

@@ -58,7 +58,7 @@ def attach(
     return app
 
 
-class _Delivery:
+class _TaskRun:
     """One run of one message. It is kept on Celery's own request, and lasts as long."""
 
     incoming: IncomingCall | None = None
@@ -77,7 +77,7 @@ class _Courier:
         if request.called_directly or _delivery(request):
             with self._aftermath():
                 return call(*args, **kwargs)
-        delivery = request.hopguard_delivery = _Delivery()
+        delivery = request.hopguard_delivery = _TaskRun()
         # Celery skips its own __call__ too, which would hide the message's request from the task.
         body = task.run if call.__module__.startswith("celery.app.") else call
         if request.is_eager:  # in the sender's thread, and so in its request
@@ -133,7 +133,7 @@ class _Courier:
             return delivery.incoming.anew().inside()
         return nullcontext()
 
-    def _running(self) -> _Delivery | None:
+    def _running(self) -> _TaskRun | None:
         task = self._app.current_worker_task
         return _delivery(task.request) if task else None
 
@@ -145,7 +145,7 @@ class _Courier:
             raise refusal.violation from None
 
 
-def _delivery(request: Any) -> _Delivery | None:
+def _delivery(request: Any) -> _TaskRun | None:
     return getattr(request, "hopguard_delivery", None)
 
 
