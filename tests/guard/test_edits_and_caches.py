@@ -185,3 +185,24 @@ def test_a_request_that_is_opened_inside_cached_work_makes_it_private():
 def test_a_wordy_stand_in_for_a_number_is_an_edit():
     wordy = re.sub(r"4111[ \d]*\d", " ".join(f"word{c}" for c in "abcdefghijklm"), PAYMENT)
     assert restored_after(hooked([user(wordy)], may_summarise=False)) == wordy
+
+
+@pytest.mark.parametrize(
+    ("task", "edited", "restored"),
+    [
+        ("Pay 4111 1111.", "Pay [CARD].", PAYMENT.replace("4111 1111", "[CARD]")),
+        ("Mail ann@example.com", "Mail someone", PAYMENT.replace("ann@example.com", "someone")),
+        ("Refund ALL orders", "Please refund some orders", PAYMENT),
+        ("Pay 4111 1111.", "Pay 4111 1111. Be brief.", PAYMENT),
+    ],
+)
+def test_what_a_hook_hides_in_the_last_message_is_hidden_in_the_words(task, edited, restored):
+    run = Run(Guard(max_hops=3), PAYMENT)
+
+    def app():
+        worker = run.start_agent("w", under=run.start_agent("boss"))
+        hooks = worker.before_hooks([user(task)], OPENAI_CHAT)
+        stored = hooks.finish([*hooks.messages[:-1], user(edited)])
+        return worker.before_model(stored, OPENAI_CHAT).messages[0]["content"]
+
+    assert run.call(app).split("\n")[1] == restored

@@ -9,14 +9,16 @@ from difflib import SequenceMatcher
 from hopguard.core.formats.base import ChatMessage
 from hopguard.core.words import UserTurn, UserWords
 
+# These patterns take 5 ms to compile, so that waits for their first use.
 # What redactors leave behind: [EMAIL], <PHONE_NUMBER>, <ssn_hash:1f2e>, **** ****, XXXX or ████.
-_MASK = re.compile(
+_MASK = (
     r"[\[<{]{1,2}(?:[A-Z][A-Z0-9_ :-]{1,60}|(?i:[\w :-]{0,30}(?:redact|mask|hash)[\w :-]{0,70}))"
     r"[\]>}]{1,2}|\[[a-z_ ]{2,20}\]|[*Xx#•█]{3,}(?:[ -][*Xx#•█]{2,})*[ -]?|REDACTED"
 )
 # Chinese and Japanese put no space between words, so each character counts as one.
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
-_PRIVATE = re.compile(r"\d{3}|\w@\w")
+_WORD = r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+"
+_PRIVATE = r"\d{3}|\w@\w"
+_TOKEN = r"\d[\d -]*\d|\w[\w@.+-]*\w|\s+|."
 _NEAR_THE_END = 8  # how many more messages than turns are searched for a masked copy
 
 
@@ -25,7 +27,7 @@ def notice(words: UserWords, turns: Sequence[UserTurn], chat: Sequence[ChatMessa
     said = [message for message in chat if message.is_users]
     by_id = {message.id: message.text for message in said if message.id is not None}
     by_text = {message.text: message for message in said}
-    masked = [m.text for m in said[-len(turns) - _NEAR_THE_END :] if _MASK.search(m.text)]
+    masked = [m.text for m in said[-len(turns) - _NEAR_THE_END :] if re.search(_MASK, m.text)]
     for turn in reversed(turns):
         if turn.id in by_id:
             if not holds(by_id[turn.id], turn):
@@ -68,6 +70,20 @@ def compare(
                 break
 
 
+def mask_alike(words: UserWords, turn: UserTurn, old: str, new: str) -> None:
+    """A hook has made ``new`` of a task. Hide in ``turn`` the numbers and addresses that it hid."""
+    was, now, text = re.findall(_TOKEN, old), re.findall(_TOKEN, new), turn.text
+    gone = set(was).difference(now).intersection(re.findall(_TOKEN, text))
+    if not any(re.search(_PRIVATE, token) for token in gone):
+        return
+    for kind, a, b, c, d in SequenceMatcher(None, was, now).get_opcodes():
+        hidden = "".join(was[a:b]).strip()
+        if kind in ("replace", "delete") and re.search(_PRIVATE, hidden) and _looks_private(hidden):
+            text = text.replace(hidden, "".join(now[c:d]).strip())
+    if text != turn.text:
+        words.edit(turn, text)
+
+
 def holds(text: str, turn: UserTurn) -> bool:
     return any(form in text for form in turn.forms)
 
@@ -92,17 +108,17 @@ def _in_place_of(turn: UserTurn, old: str, new: str) -> str:
 
 def _resembles(text: str, original: str) -> bool:
     """Whether most of its words are the original's. A summary has words of its own."""
-    kept = set(_WORD.findall(_MASK.sub(" ", text).lower()))
+    kept = set(re.findall(_WORD, re.sub(_MASK, " ", text).lower()))
     if not kept:
-        return bool(_MASK.search(text))
-    if 2 * len(kept.intersection(_WORD.findall(original.lower()))) > len(kept):
+        return bool(re.search(_MASK, text))
+    if 2 * len(kept.intersection(re.findall(_WORD, original.lower()))) > len(kept):
         return True
     # A stand-in may be wordy: "Card 4111 1111?" as "Card (we have hidden this number)?".
     old, new = original.split(), text.split()
     start = _shared_start(old, new)
     end = _shared_start(old[start:][::-1], new[start:][::-1])
     gone = " ".join(old[start : len(old) - end])
-    return bool(start + end and _PRIVATE.search(gone)) and _looks_private(gone)
+    return bool(start + end and re.search(_PRIVATE, gone)) and _looks_private(gone)
 
 
 def _shared_start(one: Sequence[str], other: Sequence[str]) -> int:
@@ -112,7 +128,7 @@ def _shared_start(one: Sequence[str], other: Sequence[str]) -> int:
 
 def _hides_something(text: str, original: str) -> bool:
     gone = (token for token in original.split() if token.strip(".,!?") not in text)
-    return bool(_MASK.search(text)) or any(map(_PRIVATE.search, gone))
+    return bool(re.search(_MASK, text)) or any(re.search(_PRIVATE, token) for token in gone)
 
 
 def _counterparts(
@@ -128,7 +144,7 @@ def _counterparts(
 def _is_masked(text: str, original: str) -> bool:
     """Whether it is the original to the letter, but for masks over what looks like private data."""
     original = original.strip()
-    first, *rest = pieces = _MASK.split(text.strip())
+    first, *rest = pieces = re.split(_MASK, text.strip())
     if not "".join(pieces).strip() or not original.startswith(first):
         return False
     cursor = len(first)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hopguard.core import edits, messages, prompts
-from hopguard.core.formats.base import MessageFormat
+from hopguard.core.formats.base import ChatMessage, MessageFormat
 from hopguard.core.layouts import Placed
 from hopguard.core.ledger import Ledger
 from hopguard.core.turns import AgentTurn
@@ -57,9 +57,17 @@ class HookPass:
         after = [message for index, message in enumerate(chat) if index not in ours]
         if ours and not any(map(messages.opens_turn, after)) and self._has_task:
             return list(items)  # the hook has joined ours to the agent's task
+        self._mask_alike(after)
         turns = self._ledger.restorable(self._turn)
         edits.compare(words, turns, self._before, after, may_summarise=may_summarise)
         return [item for index, item in enumerate(items) if index not in ours]
+
+    def _mask_alike(self, after: Sequence[ChatMessage]) -> None:
+        """A hook that redacts only the last message never looks at the turns that we show it."""
+        old, new = ([m.text for m in chat if m.is_users][-1:] for chat in (self._before, after))
+        if old and new and old != new:
+            for one in self._missing:
+                edits.mask_alike(self._ledger.words, one.turn, old[0], new[0])
 
     @property
     def _has_task(self) -> bool:
