@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from hopguard._api.request import Request
     from hopguard._runtime.context import current
     from hopguard.adapters._kit.registry import instrument
+    from hopguard.core.budget import Budget
     from hopguard.core.errors import (
+        BudgetExceeded,
         ConfigurationError,
         ConstraintAltered,
         ConstraintDropped,
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
         PingPongDetected,
         RequestAltered,
         ToolBlocked,
+        ToolLoopDetected,
         UnknownReceiver,
         Violation,
     )
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ApprovalRequest",
+    "Budget",
+    "BudgetExceeded",
     "ConfigurationError",
     "Constraint",
     "ConstraintAltered",
@@ -42,6 +47,7 @@ __all__ = [
     "Request",
     "RequestAltered",
     "ToolBlocked",
+    "ToolLoopDetected",
     "UnknownReceiver",
     "Violation",
     "current",
@@ -53,6 +59,7 @@ __all__ = [
 # Names load on first use, since pytest imports this package for its plugin in every run.
 _HOMES = {
     "ApprovalRequest": "core.records",
+    "Budget": "core.budget",
     "Constraint": "core.records",
     "Guard": "_api.guard",
     "Handoff": "core.records",

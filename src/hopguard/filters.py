@@ -8,7 +8,7 @@ from typing import Any
 from hopguard.core import history
 from hopguard.core.formats.detect import ANY_FORMAT, format_of
 from hopguard.core.messages import read_all
-from hopguard.core.policy import require
+from hopguard.core.options import require
 
 __all__ = ["keep_last", "remove_system", "remove_tools"]
 

@@ -9,7 +9,7 @@ from typing import Any
 from opentelemetry import context as otel
 
 from hopguard._callables import signatures
-from hopguard._callables.signatures import ABSENT, Args, Kwargs, Slot
+from hopguard._callables.signatures import ABSENT, Args, DottedArgument, Kwargs, Slot
 from hopguard._callables.stepping import RUNNERS
 from hopguard._runtime.agent import ActiveAgent, start_agent
 from hopguard._runtime.calls import GuardedCall
@@ -26,10 +26,10 @@ from hopguard._runtime.context import (
 from hopguard._runtime.entry import RequestEntry
 from hopguard._runtime.request import outside, report_no_request
 from hopguard.core import messages
+from hopguard.core.budget import Activity
 from hopguard.core.errors import ConfigurationError
-from hopguard.core.formats.base import field
 from hopguard.core.handoffs import as_handoff, as_name
-from hopguard.core.policy import AgentRules, agent_rules, callback, require
+from hopguard.core.options import AgentRules, agent_rules, callback, require
 from hopguard.core.records import Handoff
 from hopguard.core.turns import AgentStart, BranchTip, CallPosition
 from hopguard.telemetry._failures import logger
@@ -72,7 +72,7 @@ class DecoratedAgent:
         self.is_method = bool(shown) and shown[0].name in ("self", "cls")
         self.prompt = signatures.prompt_slot(self.signature, prompt)
         self.name = ""
-        self._name_from: tuple[Slot | None, list[str]] | None = None
+        self._name_from: DottedArgument | None = None
         if name_from is None:
             self.name = signatures.name_of(fn) if name is None else name
         else:
@@ -99,9 +99,10 @@ class DecoratedAgent:
             raise ConfigurationError(
                 "With `name_from`, set accepts, team and input_type through guard.declare(name)."
             )
-        root, *rest = path.split(".")
+        root = path.partition(".")[0]
         itself = root == "self" and not inspect.isroutine(self.fn) and not self.is_method
-        self._name_from = None if itself else Slot(self.signature, root, "name_from"), rest
+        slot = None if itself else Slot(self.signature, root, "name_from")
+        self._name_from = DottedArgument(slot, path)
 
     def register(self, catalog: AgentCatalog) -> None:
         """Make the agent known. Its limits hold for its name; the rest stay with this function."""
@@ -152,14 +153,13 @@ class DecoratedAgent:
         return self._run(call, self.fn)
 
     def name_in(self, args: Args, kwargs: Kwargs) -> str:
-        slot, rest = self._name_from or (None, [])
-        value = self.fn if slot is None else slot.get(args, kwargs)
-        holder = "this call"
-        for part in rest:
-            holder, value = f"its {type(value).__name__}", field(value, part)
-        if value is ABSENT or (rest and value is None):
-            path = ".".join([slot.name if slot else "self", *rest])
-            raise ConfigurationError(f"name_from={path!r} found no name in {holder}.")
+        if self._name_from is None:
+            return self.name
+        value, holder = self._name_from.get(self.fn, args, kwargs)
+        if value is ABSENT:
+            raise ConfigurationError(
+                f"name_from={self._name_from.path!r} found no name in {holder}."
+            )
         return as_name(value)
 
     def with_package(self, args: Args, kwargs: Kwargs, package: Any) -> tuple[Args, Kwargs]:
@@ -178,6 +178,8 @@ AgentCatalog = dict[str, list[DecoratedAgent]]
 class AgentCall(GuardedCall, AgentStart):
     active: ActiveAgent
     started = False
+    can_retry = True  # its caller can tell its model of a refused handoff, and call it again
+    _chunks: list[str] | None = None
     _position: CallPosition | None = None
     _caller: Caller | None = None
     _locator: AgentLocator | None = None
@@ -217,9 +219,11 @@ class AgentCall(GuardedCall, AgentStart):
 
     def produced(self, value: Any) -> None:
         decorated = self._decorated
+        if isinstance(value, str):
+            self._said(value)
         if decorated.handoff is not None:
             value = decorated.config.consult("handoff", self._extract, value)
-        self.active.hand_off(value if isinstance(value, Handoff) else None)
+        self.active.hand_off(value if isinstance(value, Handoff) else None, None, self.can_retry)
 
     def finish(self, error: BaseException | None) -> None:
         if self._borrowed:
@@ -230,6 +234,13 @@ class AgentCall(GuardedCall, AgentStart):
                 self._caller.moved(self._decorated.config)
         if self._entry is not None:
             self._entry.finish(error)
+
+    def _said(self, text: str) -> None:
+        """A stream's chunks make one text."""
+        if text:
+            self._chunks = self._chunks or []
+            self._chunks.append(text)
+            self.active.request.ledger.set_last_text(self._chunks)
 
     def _extract(self, value: Any) -> Handoff | None:
         return as_handoff(self._decorated.handoff(value)) if self._decorated.handoff else None
@@ -252,6 +263,8 @@ class AgentCall(GuardedCall, AgentStart):
             self.own, self.task = decorated.rules, prompt if isinstance(prompt, str) else ""
             self.active = active = start_agent(request, name, position, self, self.trace_context)
             self.started = True
+            if request.ledger.purse is not None:
+                active.work(Activity("agent", active.turn))
             inside = Scope(request, active.turn.body, owner(), False, _UNMOVED)
             self.scopes = {**self.scopes, decorated.config: inside}
         if prompt is not ABSENT:

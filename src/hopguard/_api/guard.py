@@ -18,11 +18,15 @@ from hopguard._api.workflow import DecoratedWorkflow
 from hopguard._callables.proxy import decorated_of, wrap
 from hopguard._callables.signatures import kind_of
 from hopguard._runtime.config import GuardConfig
+from hopguard._runtime.context import open_scope
 from hopguard._runtime.entry import RequestEntry
-from hopguard.core import policy as rules
+from hopguard._runtime.request import outside, report_no_request
+from hopguard.core import options as rules
+from hopguard.core.budget import Budget
 from hopguard.core.constraints import compile_rules, copies
 from hopguard.core.errors import Mode, Violation
-from hopguard.core.policy import AgentOptions, Layout, Policy, Verbatim
+from hopguard.core.options import AgentOptions, Layout, Verbatim
+from hopguard.core.policy import Policy
 from hopguard.core.records import ApprovalRequest, Constraint, ConstraintLike, HandoffPackage
 from hopguard.core.words import check_words
 from hopguard.telemetry._spans import Providers
@@ -49,6 +53,12 @@ class Guard:
         max_hops: int,
         max_total_hops: int | None = None,
         max_repeats: int | None = None,
+        max_tool_repeats: int | None = None,
+        repeatable: Iterable[str] = (),
+        budget: Budget | None = None,
+        corrections: int = 0,
+        fallback_message: str | Callable[[Violation], str] | None = None,
+        inherit_tools: bool = False,
         name: str = "agents",
         constraints: Iterable[ConstraintLike] = (),
         agents: Iterable[str] = (),
@@ -78,7 +88,11 @@ class Guard:
             "on_violation": on_violation,
             "router": router,
         }
-        for option, function in {**callbacks, "redact": redact}.items():
+        for option, function in {
+            **callbacks,
+            "redact": redact,
+            "fallback_message": None if isinstance(fallback_message, str) else fallback_message,
+        }.items():
             rules.callback(option, function)
             # An async veto that nobody awaits would let every handoff through.
             plain = function is None or kind_of(function) == "plain"
@@ -102,6 +116,11 @@ class Guard:
                 attachments=attachments,
                 layout=layout,
                 redact=redact,
+                corrections=corrections,
+                max_tool_repeats=max_tool_repeats,
+                repeatable=repeatable,
+                inherit_tools=inherit_tools,
+                budget=budget,
             ),
             providers=Providers(tracer_provider, meter_provider),
             require_request=require_request,
@@ -109,6 +128,7 @@ class Guard:
             approver=approver,
             approval_timeout=approval_timeout,
             fallback=fallback,
+            fallback_message=fallback_message,
             **callbacks,
         )
         self._agents: AgentCatalog = {}
@@ -193,14 +213,25 @@ class Guard:
         return _decorate(fn, decorate)
 
     @overload
-    def workflow(self, fn: None = None, /, *, prompt: str | None = None) -> Callable[[F], F]: ...
+    def workflow(
+        self, fn: None = None, /, *, prompt: str | None = None, conversation_from: str | None = None
+    ) -> Callable[[F], F]: ...
 
     @overload
-    def workflow(self, fn: F, /, *, prompt: str | None = None) -> F: ...
+    def workflow(
+        self, fn: F, /, *, prompt: str | None = None, conversation_from: str | None = None
+    ) -> F: ...
 
-    def workflow(self, fn: Any = None, /, *, prompt: str | None = None) -> Any:
+    def workflow(
+        self, fn: Any = None, /, *, prompt: str | None = None, conversation_from: str | None = None
+    ) -> Any:
         """Put a request around each call of your own loop, or join the one that is open."""
-        return _decorate(fn, lambda function, _: DecoratedWorkflow(self._config, function, prompt))
+        return _decorate(
+            fn,
+            lambda function, _: DecoratedWorkflow(
+                self._config, function, prompt, conversation_from
+            ),
+        )
 
     def declare(self, name: str, **options: Unpack[AgentOptions]) -> None:
         """Give rules to an agent that no decorator names, or to all that a glob matches."""
@@ -223,6 +254,21 @@ class Guard:
             return entry
 
         return RequestBlock(begin)
+
+    def count_model_call(self, tokens: int = 0) -> None:
+        """Call after each model call that no adapter sees. Raises if a budget is now spent."""
+        rules.count("tokens", tokens, 0)
+        if (scope := open_scope(self._config)) is None:
+            if self._config.require_request:
+                report_no_request(outside(self._config), "method", "count_model_call", None)
+            return
+        request, turn = scope.request, scope.turn()
+        # Under an adapter it is a tool's own call, and no new turn of the agent's model.
+        own = turn if scope.locator is None else None
+        request.ledger.start_model(own, made=True)
+        request.count_tokens(own, tokens)
+        request.check()
+        request.report(request.ledger.check_budget(turn), request.recorder.workflow)
 
     def resume(self, token: str, max_age: float = 86400) -> RequestBlock:
         """Continue the request that ``request.snapshot()`` saved."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from hopguard._api.agent import AgentCall, AgentCatalog, DecoratedAgent
@@ -14,9 +15,16 @@ from hopguard._callables.stepping import run_coroutine, run_plain
 from hopguard._runtime.agent import AGENT_PROBES, ActiveAgent, announce
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.entry import RequestEntry
+from hopguard._runtime.recovery import LastAnswer
 from hopguard.core import hops
 from hopguard.core.constraints import compile_rules
-from hopguard.core.errors import ConfigurationError, HopLimitExceeded, UnknownReceiver
+from hopguard.core.errors import (
+    ConfigurationError,
+    HopLimitExceeded,
+    UnknownReceiver,
+    Violation,
+    violation_in,
+)
 from hopguard.core.paths import PathNode
 from hopguard.core.records import ConstraintLike
 
@@ -36,6 +44,8 @@ class AgentLoop:
         self._next: tuple[Any, str] | None = agent, text
         self._last: ActiveAgent | None = None
         self._fell_back = False
+        self._result: Any = None
+        self._answer: LastAnswer
 
     def run(self) -> Any:
         return run_plain(WorkflowCall(self.entry, (), {}), self._loop)
@@ -44,41 +54,66 @@ class AgentLoop:
         return run_coroutine(WorkflowCall(self.entry, (), {}), self._loop_async)
 
     def _loop(self) -> Any:
-        result = None
-        while self._next is not None:
-            decorated, call = self._call(*self._next)
-            if decorated.kind == "coroutine":
-                raise ConfigurationError(
-                    f"{decorated.name!r} is async: use `await guard.arun(...)`."
-                )
-            try:
-                result = decorated.run(call)
-                if inspect.iscoroutine(result):
-                    result.close()
+        with self._ending():
+            while self._next is not None:
+                decorated, call = self._call(*self._next)
+                if decorated.kind == "coroutine":
                     raise ConfigurationError(
-                        f"{decorated.name!r} returned a coroutine: use guard.arun."
+                        f"{decorated.name!r} is async: use `await guard.arun(...)`."
                     )
-                if inspect.isgenerator(result):
-                    _refuse_generator(decorated)
-                self._follow(call)
-            except HopLimitExceeded as error:
-                self._fall_back(call, error)
-        return result
+                with self._step(call):
+                    self._result = result = decorated.run(call)
+                    if inspect.iscoroutine(result):
+                        result.close()
+                        raise ConfigurationError(
+                            f"{decorated.name!r} returned a coroutine: use guard.arun."
+                        )
+                    if inspect.isgenerator(result):
+                        _refuse_generator(decorated)
+        return self._result
 
     async def _loop_async(self) -> Any:
-        result = None
-        while self._next is not None:
-            decorated, call = self._call(*self._next)
-            try:
-                result = decorated.run(call)
-                if inspect.iscoroutine(result):
-                    result = await result
-                if inspect.isgenerator(result) or inspect.isasyncgen(result):
-                    _refuse_generator(decorated)
-                self._follow(call)
-            except HopLimitExceeded as error:
-                self._fall_back(call, error)
-        return result
+        with self._ending():
+            while self._next is not None:
+                decorated, call = self._call(*self._next)
+                with self._step(call):
+                    result = decorated.run(call)
+                    self._result = result = await result if inspect.iscoroutine(result) else result
+                    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+                        _refuse_generator(decorated)
+        return self._result
+
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        """Put the guard's last answer in place of a stop, even one that an agent swallowed."""
+        ledger = self.entry.request.ledger
+        answer = self._answer = LastAnswer(self.entry)
+        if self._config.fallback is not None and self.entry.position is None:
+            ledger.expect_answer(self, ("hop_limit", "ping_pong"))
+        try:
+            yield
+            self.entry.request.check()
+        except Exception as error:
+            # In observe mode nothing trips, but this loop still ends at its limits.
+            observed = isinstance(error, Violation) and error.mode == "observe"
+            text = answer.take(violation_in(error) if observed else ledger.tripped)
+            if text is None:
+                raise
+            self._result = text
+        finally:
+            ledger.expect_answer(self, ())
+            answer.close()
+
+    @contextmanager
+    def _step(self, call: AgentCall) -> Iterator[None]:
+        try:
+            yield
+            self._follow(call)
+        except Exception as error:
+            self._answer.give_up(error)
+            if not isinstance(error, HopLimitExceeded):
+                raise
+            self._fall_back(call, error)
 
     def _call(self, agent: Any, text: str) -> tuple[DecoratedAgent, AgentCall]:
         decorated, bound = self._find(agent)
@@ -87,7 +122,9 @@ class AgentLoop:
         args, kwargs = _arguments(decorated, bound, text)
         for probe in AGENT_PROBES:
             probe.looping(self.entry.request, decorated.name)
-        return decorated, AgentCall(decorated, args, kwargs)
+        call = AgentCall(decorated, args, kwargs)
+        call.can_retry = False
+        return decorated, call
 
     def _find(self, agent: Any) -> tuple[DecoratedAgent, Args]:
         config = self._config
@@ -149,6 +186,7 @@ class AgentLoop:
             raise error
         self._find(fallback)
         self._fell_back = True
+        request.ledger.expect_answer(self, ())
         pending = request.ledger.fall_back(sender.turn, fallback, error)
         if pending.hop is not None:
             announce(request, pending.hop, ())

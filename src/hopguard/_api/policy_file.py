@@ -14,8 +14,9 @@ from typing import Annotated, Any, Protocol, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from hopguard.core.budget import Budget
 from hopguard.core.errors import ConfigurationError, Mode
-from hopguard.core.policy import Layout, Verbatim
+from hopguard.core.options import Layout, Verbatim
 from hopguard.core.records import Constraint
 
 if sys.version_info >= (3, 11):
@@ -39,7 +40,7 @@ G = TypeVar("G", bound=_Declares)  # a Guard, which is the one that imports this
 
 
 class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="forbid", strict=True, protected_namespaces=())
 
 
 class AgentTable(_Table):
@@ -57,6 +58,15 @@ class AgentTable(_Table):
     attachments: bool | None = Field(None, description=_ATTACHMENTS)
 
 
+class BudgetTable(_Table):
+    """What one whole request may spend."""
+
+    tool_calls: Annotated[int, Field(ge=0)] | None = None
+    model_calls: Annotated[int, Field(ge=0)] | None = None
+    tokens: Annotated[int, Field(ge=0)] | None = None
+    seconds: Annotated[float, Field(ge=0)] | None = None
+
+
 class PolicyFile(_Table):
     """A hopguard policy."""
 
@@ -70,6 +80,16 @@ class PolicyFile(_Table):
     max_repeats: Annotated[int, Field(ge=1)] | None = Field(
         None, description="How often a sender may say the very same thing to a receiver."
     )
+    max_tool_repeats: Annotated[int, Field(ge=1)] | None = Field(
+        None, description="How often an agent may make the identical call with no new one between."
+    )
+    repeatable: list[str] = Field([], description="Tools that poll, and so may be repeated.")
+    budget: BudgetTable | None = None
+    corrections: int = Field(
+        0, ge=0, description="How many slips a model is told of, and may mend."
+    )
+    fallback_message: str | None = Field(None, description="The answer that ends a stopped loop.")
+    inherit_tools: bool = Field(False, description="A delegate has only its callers' tools.")
     mode: Mode = "enforce"
     verbatim: Verbatim = "restore"
     earlier_turns: _EarlierTurns = None
@@ -108,6 +128,8 @@ def load(cls: Callable[..., G], path: str | os.PathLike[str], overrides: dict[st
 def _build(cls: Callable[..., G], options: dict[str, Any], overrides: dict[str, Any]) -> G:
     PolicyFile.model_validate(options)
     agents = options.pop("agents", {})
+    if "budget" in options:
+        options["budget"] = Budget(**options["budget"])
     options.update(overrides)
     if "max_hops" not in options:
         raise ConfigurationError("max_hops: set it above the first [table]")
@@ -123,13 +145,13 @@ def _build(cls: Callable[..., G], options: dict[str, Any], overrides: dict[str, 
 def _explain(problem: ErrorDetails) -> str:
     where = problem["loc"]
     key = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in where).lstrip(".")
-    if len(where) == 1 and problem["type"] in ("list_type", "dict_type"):
+    if where in (("constraints",), ("agents",)) and problem["type"] in ("list_type", "dict_type"):
         return f"{key}: write each as a table, [[constraints]] or [agents.NAME]"
     if problem["type"] != "extra_forbidden":
         return f"{key}: {problem['msg']}"
     table: type[BaseModel] = PolicyFile
     if len(where) > 1:
-        table = AgentTable if where[0] == "agents" else Constraint
+        table = {"agents": AgentTable, "budget": BudgetTable}.get(str(where[0]), Constraint)
     if where[-1] in PolicyFile.model_fields:
         return f"{key}: unknown key (move it above the first [table])"
     if closest := difflib.get_close_matches(str(where[-1]), table.model_fields, n=1):

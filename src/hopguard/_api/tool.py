@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +22,12 @@ from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import SCOPES, Scope, owner, refresh, take_position
 from hopguard._runtime.request import OpenRequest, outside, report_no_request
-from hopguard._runtime.tool import GatedCall
+from hopguard._runtime.tool import GatedCall, Repeat
 from hopguard.core.arguments import Binder
 from hopguard.core.conditions import Undecidable
 from hopguard.core.gate import is_free
-from hopguard.core.policy import a_name
+from hopguard.core.options import a_name
+from hopguard.core.tool_log import now
 from hopguard.telemetry._spans import SpanHandle
 
 
@@ -41,9 +43,23 @@ class DecoratedTool:
         if twice and name in (None, inner.name):
             fn, self.name = inner.fn, inner.name
         self.fn = fn
-        self.bind = Binder(signature_of(fn), namespace_of(fn))
+        self.names = (self.name,)
+        self._tokens: dict[int, int] = {}
+        self.signature = signature_of(fn)
+        self.bind = Binder(self.signature, namespace_of(fn))
         self._plain = kind_of(fn) == "plain"
         self._run = RUNNERS[kind_of(fn)]
+
+    def token_of(self, owner: object) -> object:
+        """Stand for a method's object: the same call on another one is another call."""
+        try:
+            token = self._tokens.get(id(owner))
+            if token is None:
+                weakref.finalize(owner, self._tokens.pop, id(owner), None).atexit = False
+                token = self._tokens[id(owner)] = now()
+        except TypeError:
+            return owner  # it can't be followed, so each of its calls is new
+        return token
 
     def invoke(self, args: Args, kwargs: Kwargs) -> Any:
         scope = SCOPES.get().get(self.config)
@@ -61,13 +77,14 @@ class DecoratedTool:
         # The short way, which most calls take: all that is left to do is the span.
         if ledger.limits.max_repeats:
             ledger.tool_ran(take_position(scope)[0].branch.repeats)
+        ledger.start_tool(turn, self.names)
         if recorder.tracer is not None:
             handle = recorder.tool(self.name, turn, otel.get_current())
         token = None if handle is None else otel.attach(handle.context)
         try:
             result = self.fn(*args, **kwargs)
             if type(result) in UNFINISHED:
-                return follow(ToolCall(self, scope, args, kwargs, handle), result)
+                return follow(_UnfinishedToolCall(self, scope, args, kwargs, handle), result)
         except BaseException as error:
             if handle is not None:
                 handle.end(error)
@@ -75,24 +92,22 @@ class DecoratedTool:
         finally:
             if token is not None:
                 otel.detach(token)
+        ledger.finish_tool(self.names)
         if handle is not None:
             handle.end()
         return result
 
 
 class ToolCall(GuardedCall):
+    _gated: GatedCall | None = None
+
     def __init__(
-        self,
-        decorated: DecoratedTool,
-        scope: Scope | None,
-        args: Args,
-        kwargs: Kwargs,
-        handle: SpanHandle | None = None,
+        self, decorated: DecoratedTool, scope: Scope | None, args: Args, kwargs: Kwargs
     ) -> None:
         if scope and scope.locator is None and scope.owner is not owner():
             take_position(scope)  # fork out here, or the task's branch would end with this call
             scope = SCOPES.get()[decorated.config]
-        self._handle = handle
+        self._made_at = now()
         self._decorated = decorated
         self._scope = scope
         self.args = args
@@ -103,21 +118,35 @@ class ToolCall(GuardedCall):
 
     def begin(self) -> None:
         if gated := self._open():
-            gated.clear(self._arguments)
+            gated.clear(self._arguments, self._repeat(gated))
             self._cleared(gated)
 
     async def begin_async(self) -> None:
         if gated := self._open():
-            await gated.clear_async(self._arguments)
+            await gated.clear_async(self._arguments, self._repeat(gated))
             self._cleared(gated)
 
     def finish(self, error: BaseException | None) -> None:
-        if self._handle is not None:
-            self._handle.end(error)
+        if self._gated is not None:
+            self._gated.end(error)
         refresh(self._decorated.config)  # agents that it called may have moved its caller's branch
 
     def _arguments(self) -> dict[str, Any]:
         return self._decorated.bind(self.args, self.kwargs)
+
+    def _repeat(self, gated: GatedCall) -> Repeat:
+        branch = self._scope.branch if self._scope else gated.request.ledger.root
+        return Repeat(branch.repeats, self._as_given, self._made_at)
+
+    def _as_given(self) -> Any:
+        """By name, so that it makes no difference how each argument was passed."""
+        try:
+            bound = self._decorated.signature.bind(*self.args, **self.kwargs).arguments
+        except TypeError:
+            return [self.args, self.kwargs]
+        for name in bound.keys() & {"self", "cls"}:
+            bound[name] = self._decorated.token_of(bound[name])
+        return bound
 
     def _open(self) -> GatedCall | None:
         """Start the call's way through the gate, unless an adapter has already taken it there."""
@@ -136,7 +165,7 @@ class ToolCall(GuardedCall):
         return gated
 
     def _cleared(self, gated: GatedCall) -> None:
-        self._handle = gated.handle
+        self._gated = gated
         if gated.handle is not None:
             self.trace_context = gated.handle.context
         if self._scope is not None:
@@ -162,3 +191,25 @@ class ToolCall(GuardedCall):
             return self._decorated.bind(self.args, self.kwargs, only=judged) == judged
         except Undecidable:
             return False
+
+
+class _UnfinishedToolCall(ToolCall):
+    """The coroutine or stream that a plain tool returned, after it took the short way."""
+
+    def __init__(
+        self,
+        decorated: DecoratedTool,
+        scope: Scope,
+        args: Args,
+        kwargs: Kwargs,
+        handle: SpanHandle | None,
+    ) -> None:
+        super().__init__(decorated, scope, args, kwargs)
+        self._handle = handle
+
+    def finish(self, error: BaseException | None) -> None:
+        if error is None and self.request is not None:
+            self.request.ledger.finish_tool(self._decorated.names)
+        if self._handle is not None:
+            self._handle.end(error)
+        super().finish(error)

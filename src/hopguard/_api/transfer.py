@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hopguard.core.errors import ConfigurationError
-from hopguard.core.policy import Policy, require
+from hopguard.core.options import require
+from hopguard.core.policy import Policy
 from hopguard.core.records import Handoff
 
 # What both the OpenAI and the Anthropic API take as a tool's name.

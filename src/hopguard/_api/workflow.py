@@ -5,19 +5,35 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from hopguard._callables.signatures import ABSENT, Args, Kwargs, kind_of, prompt_slot, signature_of
+from hopguard._callables.signatures import (
+    ABSENT,
+    Args,
+    DottedArgument,
+    Kwargs,
+    Slot,
+    kind_of,
+    prompt_slot,
+    signature_of,
+)
 from hopguard._callables.stepping import RUNNERS
 from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.entry import RequestEntry
 from hopguard.core.errors import ConfigurationError
 from hopguard.core.messages import user_turns
+from hopguard.core.options import a_name
 
 
 class DecoratedWorkflow:
     visible = None
 
-    def __init__(self, config: GuardConfig, fn: Callable[..., Any], prompt: str | None) -> None:
+    def __init__(
+        self,
+        config: GuardConfig,
+        fn: Callable[..., Any],
+        prompt: str | None,
+        conversation_from: str | None,
+    ) -> None:
         self.config = config
         self.fn = fn
         self._run = RUNNERS[kind_of(fn)]
@@ -29,6 +45,11 @@ class DecoratedWorkflow:
                 f"This function has {', '.join(self._signature.parameters) or 'none'}."
             )
         self._prompt = slot
+        self._conversation: DottedArgument | None = None
+        if conversation_from is not None:
+            a_name("conversation_from", conversation_from)
+            root = Slot(self._signature, conversation_from.partition(".")[0], "conversation_from")
+            self._conversation = DottedArgument(root, conversation_from)
 
     def invoke(self, args: Args, kwargs: Kwargs) -> Any:
         prompt = self._prompt.get(args, kwargs)
@@ -40,9 +61,22 @@ class DecoratedWorkflow:
                 f"messages, not {type(prompt).__name__}. Use guard.request(text) in the body."
             )
         *earlier, text = user_turns(prompt) or [""]
-        entry = RequestEntry(self.config, text, earlier, join=True, found=True)
+        entry = RequestEntry(
+            self.config,
+            text,
+            earlier,
+            (),
+            self._conversation_in(args, kwargs),
+            join=True,
+            found=True,
+        )
         entry.messages = () if isinstance(prompt, str) else prompt
         return self._run(WorkflowCall(entry, args, kwargs), self.fn)
+
+    def _conversation_in(self, args: Args, kwargs: Kwargs) -> str | None:
+        """A first message may have no conversation yet, so a missing one is no error."""
+        value = self._conversation.get(self.fn, args, kwargs)[0] if self._conversation else None
+        return None if value is None or value is ABSENT else str(value)
 
 
 class WorkflowCall(GuardedCall):

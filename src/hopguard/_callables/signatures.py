@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from hopguard.core.errors import ConfigurationError
+from hopguard.core.formats.base import field
 from hopguard.core.records import HandoffPackage
 
 Kind = Literal["plain", "coroutine", "generator", "async_generator"]
@@ -113,6 +114,24 @@ class Slot:
         if (index := self._index) is not None and index < len(args):
             return (*args[:index], value, *args[index + 1 :]), kwargs
         return args, {**kwargs, self.name: value}
+
+
+class DottedArgument:
+    """Reads a value such as ``"thread.id"`` from the arguments of a call."""
+
+    def __init__(self, slot: Slot | None, path: str) -> None:
+        """With no ``slot``, the path starts at the object that is called."""
+        self.path = path
+        self._slot = slot
+        self._fields = path.split(".")[1:]
+
+    def get(self, called: Any, args: Args, kwargs: Kwargs) -> tuple[Any, str]:
+        """Return the value or ``ABSENT``, and what was last looked in."""
+        value = called if self._slot is None else self._slot.get(args, kwargs)
+        holder = "this call"
+        for name in self._fields:
+            holder, value = f"its {type(value).__name__}", field(value, name)
+        return ABSENT if self._fields and value is None else value, holder
 
 
 def prompt_slot(signature: inspect.Signature, prompt: str | None) -> Slot | None:

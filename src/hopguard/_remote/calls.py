@@ -25,13 +25,14 @@ from hopguard._runtime.context import enter, leave, open_scope, take_position
 from hopguard._runtime.request import OpenRequest
 from hopguard.core.errors import ConfigurationError, Violation
 from hopguard.core.turns import CallPosition
-from hopguard.core.wire import envelope, replies
+from hopguard.core.wire import envelope, replies, tallies
 from hopguard.core.wire.parts import Data
 from hopguard.telemetry._failures import logger
 
 ENVELOPE = "hopguard-envelope"
 REPLY = "hopguard-reply"
 REJECTED = "hopguard-rejected"
+_NGINX_ROOM = 3000  # nginx allows 4 KB for all of a response's headers, and answers 502 past that
 HTTP_KEEP = 600  # seconds in the store, for what an HTTP call or its reply reads at once
 
 
@@ -46,6 +47,15 @@ def carried(config: GuardConfig) -> Iterator[None]:
         logger.error("A request did not cross between processes: %s", error)
 
 
+@functools.cache
+def _warn_of_long_replies() -> None:
+    logger.warning(
+        "A reply header has over %d characters, which nginx by default turns into a 502. Give the "
+        "guards on both sides one Guard(store=...), or raise proxy_buffer_size to 16k.",
+        _NGINX_ROOM,
+    )
+
+
 class Header:
     """A payload on its way into a header."""
 
@@ -53,13 +63,21 @@ class Header:
         self, sealer: Sealer, kind: str, data: Data, keep: float, *, at: float = 0, key: int = 0
     ) -> None:
         self._token = sealer.seal(kind, data, at=at, key=key)
-        self._shorten = functools.partial(sealer.shorten, self._token, keep, at=at, key=key)
+        self._room = MAX_HEADER
+        if kind == "reply" and len(self._token) > _NGINX_ROOM:
+            if sealer.has_store:
+                self._room = _NGINX_ROOM
+            else:
+                _warn_of_long_replies()
+        self._shorten = functools.partial(
+            sealer.shorten, self._token, data["v"], keep, at=at, key=key
+        )
 
     def value(self) -> str:
-        return self._token if len(self._token) <= MAX_HEADER else self._shorten()
+        return self._token if len(self._token) <= self._room else self._shorten()
 
     async def value_async(self) -> str:
-        fits = len(self._token) <= MAX_HEADER
+        fits = len(self._token) <= self._room
         return self._token if fits else await asyncio.to_thread(self._shorten)
 
 
@@ -93,6 +111,11 @@ class OutgoingCall:
         scope = open_scope(config)
         return None if scope is None else cls(scope.request, take_position(scope)[0])
 
+    def expect_reply(self) -> None:
+        """A stop on the far side will come back here, so tell it whether that ends in an answer."""
+        if any("budget" in rules for rules in self.request.ledger.answers.values()):
+            self.data["answers"] = True
+
     def header(self, keep: float, at: float = 0) -> Header:
         return Header(self._sealer, "request", self.data, keep, at=at)
 
@@ -115,7 +138,9 @@ class OutgoingCall:
         data = opened.data
         if data["kind"] != "reply" or data["to"] != digest_of(self.sent):
             raise Rejected("unreadable")
-        error = replies.take(self.request.ledger, data, self._position, self._at)
+        error = replies.take(
+            self.request.ledger, data, self._position, self._at, self.data["tallies"]
+        )
         if error is not None and error.mode == "enforce":
             raise error
 
@@ -156,7 +181,11 @@ class IncomingCall:
         entry.finish(None)
 
     def reply(self, raised: Violation | None) -> Header:
-        data = {"to": digest_of(self._header), **replies.make(self.ledger, raised)}
+        data = {
+            "v": self._opened.data["v"],
+            "to": digest_of(self._header),
+            **replies.make(self.ledger, raised),
+        }
         # The caller may not have this side's newest key yet, but it has the one that it used.
         return Header(self._sealer, "reply", data, HTTP_KEEP, key=self._opened.key)
 
@@ -176,10 +205,15 @@ class IncomingCall:
         return IncomingCall(self.request.config, opened, self._header)
 
     def _as_it_came(self) -> Data:
-        """No hop has been spent, but constraints that were added since stay."""
+        """No hop has been spent, but new constraints stay, and so do calls that were really made."""
+        data = self._opened.data
+        version = max(data["v"], tallies.version_for(self.ledger))
+        spent = tallies.save(self.ledger, self.ledger.root.repeats)
         return {
-            **self._opened.data,
-            "constraints": [r.record for r in self.ledger.constraints.rules],
+            **data,
+            "v": version,
+            "constraints": envelope.save_rules(self.ledger.constraints.rules, version),
+            "tallies": spent,
         }
 
 

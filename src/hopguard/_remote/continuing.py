@@ -15,7 +15,7 @@ from hopguard._runtime.context import SCOPES, Scopes
 from hopguard._runtime.entry import RequestEntry
 from hopguard._runtime.request import OpenRequest, outside
 from hopguard.core.errors import Violation
-from hopguard.core.policy import require
+from hopguard.core.options import require
 from hopguard.core.wire import envelope
 from hopguard.core.wire.envelope import BranchState, ContinuedLedger
 from hopguard.core.wire.parts import Data

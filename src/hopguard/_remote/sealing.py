@@ -17,7 +17,7 @@ from hopguard._runtime.config import GuardConfig
 from hopguard.core.errors import ConfigurationError, EnvelopeRejected
 from hopguard.core.wire.parts import Data
 
-VERSION = 1
+VERSION = 2  # the newest that this release reads
 MAX_HEADER = 8000  # leaves room for the name in a header line of 8 KB
 MAX_TOKEN = 32_000_000
 _PREFIX = re.compile(r"hg([1-9][0-9]{0,5})\.")
@@ -78,18 +78,19 @@ class Sealer:
                 f"{type(store).__module__}.{type(store).__name__}."
             )
         self._store = store
+        self.has_store = store is not None
 
     def seal(self, kind: str, data: Data, *, at: float = 0, key: int = 0) -> str:
         """``at`` is when its age starts to count, if that is later than now."""
-        payload = {"v": VERSION, "kind": kind, **data}
+        payload = {"v": data["v"], "kind": kind, **data}
         text = json.dumps(payload, ensure_ascii=False, separators=(",", ":"))
         plain = text.encode("utf-8", "surrogatepass")
         sealed = self._keys[key].encrypt_at_time(plain, int(max(at, time.time())))
-        if len(token := f"hg{VERSION}.{sealed.decode()}") > MAX_TOKEN:
+        if len(token := f"hg{data['v']}.{sealed.decode()}") > MAX_TOKEN:
             raise ValueError(f"An envelope may have at most {MAX_TOKEN:,} characters.")
         return token
 
-    def shorten(self, token: str, keep: float, *, at: float = 0, key: int = 0) -> str:
+    def shorten(self, token: str, version: int, keep: float, *, at: float = 0, key: int = 0) -> str:
         """Store a token for ``keep`` seconds from ``at``, and return a reference to it."""
         if self._store is None:
             raise ConfigurationError(
@@ -99,7 +100,7 @@ class Sealer:
         digest = digest_of(token)
         seconds = math.ceil(keep + max(at - time.time(), 0))
         self._ask("set", f"hopguard:{digest}", token, ex=seconds)
-        return self.seal("reference", {"sha256": digest}, at=at, key=key)
+        return self.seal("reference", {"v": version, "sha256": digest}, at=at, key=key)
 
     def open(self, token: object, max_age: float, limit: int) -> Opened:
         """Return what a token holds, which may be a reference, or raise `Rejected`."""

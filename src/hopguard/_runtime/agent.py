@@ -12,9 +12,10 @@ from opentelemetry.trace import Span
 from hopguard._runtime.callbacks import ask, ask_async, watch
 from hopguard._runtime.request import REQUEST_PROBES, OpenRequest
 from hopguard.core import carried, prompts
+from hopguard.core.budget import Activity
 from hopguard.core.errors import Violation
 from hopguard.core.handoffs import copy_containers
-from hopguard.core.policy import NO_RULES
+from hopguard.core.options import NO_RULES
 from hopguard.core.prompts import BARE, Delivery, Review
 from hopguard.core.records import Handoff, HandoffPackage
 from hopguard.core.turns import AgentStart, AgentTurn, CallPosition, Hop, PendingHandoff
@@ -42,6 +43,7 @@ AGENT_PROBES: list[AgentProbe] = []
 
 class ActiveAgent:
     __slots__ = (
+        "_activity",
         "_package",
         "_verbatim",
         "_would_add",
@@ -67,6 +69,7 @@ class ActiveAgent:
         self.hop = turn.hop  # the one that brought it control
         self.pending: PendingHandoff | None = None  # the last handoff that it made
         self.wrapped = False  # a framework's agent, whose decorated function is running
+        self._activity: Activity | None = None
         self._package: HandoffPackage | None = None
         self._verbatim = "unchecked"
         self._would_add = 0, False  # characters, and whether the user's words are among them
@@ -123,6 +126,13 @@ class ActiveAgent:
         status = "missing" if review.status == "restored" else review.status
         return review._replace(prompt=prompt, instructions=delivery.instructions, status=status)
 
+    def work(self, activity: Activity | None) -> None:
+        """Say what the agent is busy with, so that the budget's clock runs. ``None`` is nothing."""
+        if (purse := self.request.ledger.purse) is not None:
+            before, self._activity = self._activity, activity and purse.start(activity)
+            if before is not None:
+                purse.stop(before)
+
     def echo(self) -> None:
         if (echo := self.echoes) and self.turn.constraints.carried:
             try:
@@ -150,7 +160,12 @@ class ActiveAgent:
         recorded = self.request.ledger.record(violations, turn.sender, turn.agent, turn.node)
         self.request.report(recorded, self.handle)
 
-    def hand_off(self, handoff: Handoff | None, reachable: Collection[str] | None = None) -> None:
+    def hand_off(
+        self,
+        handoff: Handoff | None,
+        reachable: Collection[str] | None = None,
+        picked: bool = False,
+    ) -> None:
         for probe in AGENT_PROBES:
             handoff = probe.handoff(self, handoff)
         request = self.request
@@ -160,7 +175,7 @@ class ActiveAgent:
         if not handoff.receiver and (router := request.config.router):
             receiver = request.config.consult("router", router, self._unrouted(handoff))
             handoff = dataclasses.replace(handoff, receiver=receiver)
-        pending, violations = request.ledger.hand_off(self.turn, handoff, reachable)
+        pending, violations = request.ledger.hand_off(self.turn, handoff, reachable, picked)
         if pending.hop is None:
             request.report(violations, self.handle)
         else:
@@ -185,8 +200,10 @@ class ActiveAgent:
         if not self.turn.ended:
             failed = error is not None and not isinstance(error, GeneratorExit)
             self.request.ledger.end(self.turn, failed=failed)
+            if self._activity is not None:
+                self.work(None)
             if self.handle is not None:
-                self.handle.set(names.VERBATIM, self._verbatim)
+                self.request.recorder.agent_ending(self.handle, self.turn, self._verbatim)
                 if self.request.config.policy.mode == "observe":
                     self.handle.set(names.WOULD_ADD, self._would_add[0])
                     self.handle.set(names.WOULD_ADD_WORDS, self._would_add[1])
@@ -204,6 +221,11 @@ def start_agent(
     """Give ``agent`` control, or raise."""
     request.check()
     ledger = request.ledger
+    if ledger.purse is not None:
+        request.report(
+            ledger.check_budget(position.branch.within or position.tip.turn),
+            request.recorder.workflow,
+        )
     turn, hop, violations = ledger.arrive(agent, position, start)
     if start.resumes or not ledger.words.request.original:
         ledger.complete(turn, start)

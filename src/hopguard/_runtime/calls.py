@@ -69,7 +69,7 @@ class GuardedCall(SteppedCall):
         finally:
             ended = held.release(error)
         if ended and error is None:
-            held.check()
+            held.surface(None)
 
     def _resume(self) -> Entered:
         """Step into a body that runs in pieces, perhaps each in another thread or task."""

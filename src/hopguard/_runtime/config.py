@@ -11,6 +11,7 @@ from hopguard._runtime.pauses import PauseStore
 from hopguard.core.errors import Violation
 from hopguard.core.policy import Policy
 from hopguard.core.records import ApprovalRequest, HandoffPackage
+from hopguard.telemetry._failures import logger
 from hopguard.telemetry._spans import Providers
 
 
@@ -27,8 +28,15 @@ class GuardConfig:
     approval_timeout: float
     router: Callable[[HandoffPackage], str | None] | None
     fallback: str | None
+    fallback_message: str | Callable[[Violation], str] | None
+    warned: set[str] = field(default_factory=set)
 
     pauses: PauseStore = field(default_factory=PauseStore)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            logger.warning("Guard %r: %s", self.policy.name, message)
 
     def consult(self, what: str, function: Callable[[Any], Any], argument: Any) -> Any:
         """Call the user's function. In observe mode its failure must not reach the app."""

@@ -55,11 +55,10 @@ class RequestEntry:
         self.earlier = check_words(text, earlier)
         self.found = found  # the guard read the words from a history, and the app didn't pick them
         self.rules = rules
+        self._join = join
         self.conversation_id = None if conversation_id is None else str(conversation_id)
         self.trace_context: otel.Context | None = otel.get_current()
-        self.position: CallPosition | None = (
-            None  # where it joins the open request; None if it has its own
-        )
+        self.position: CallPosition | None = None  # where it joins the open request, if it does
         self.home = True
         # ``scopes`` are those of a call that was made elsewhere, outside any request.
         self.outer = open_scope(config) if scopes is None else None
@@ -118,7 +117,7 @@ class RequestEntry:
 
     def _start(self, ledger: Ledger, span: Span | None) -> None:
         if self.outer is not None:
-            ledger.inherit(self.outer.request.ledger)
+            ledger.inherit(self.outer.request.ledger, budget=self._join)
         ledger.tighten(self.rules)
         survive_finalizers()
         if self.config.propagate:

@@ -9,8 +9,12 @@ from typing import Generic, NamedTuple, TypeVar
 from hopguard.core.constraints import ConstraintSet
 from hopguard.core.handoffs import fingerprint
 from hopguard.core.ledger import Ledger
-from hopguard.core.policy import NO_RULES
+from hopguard.core.options import NO_RULES
+from hopguard.core.paths import Repeats
 from hopguard.core.turns import AgentTurn, CallPosition
+from hopguard.core.wire import tallies
+from hopguard.core.wire.envelope import ContinuedLedger
+from hopguard.core.wire.parts import Data
 
 T = TypeVar("T")
 
@@ -64,10 +68,9 @@ class Pause(NamedTuple):
     agents: list[PausedAgent]
     total: int
     constraints: ConstraintSet
-    edits: dict[
-        bytes | None, str
-    ]  # the app's edits of the user's words, by a hash of each original
+    edits: dict[bytes | None, str]  # the app's, by a hash of each original
     withheld_from: frozenset[str]
+    tallies: Data
 
 
 class PauseStore:
@@ -79,28 +82,34 @@ class PauseStore:
         self._by_request: Recent[Pause] = new_store()
         self._by_shown: Recent[Pause] = new_store()  # as redacted or edited, which an app may store
 
-    def keep(self, ledger: Ledger, key: Hashable, text: str, agents: list[PausedAgent]) -> None:
+    def keep(
+        self, ledger: Ledger, key: Hashable, text: str, agents: list[PausedAgent], repeats: Repeats
+    ) -> None:
         pause = Pause(
             agents,
             ledger.total,
             ledger.constraints,
             ledger.words.edits(),
             frozenset(ledger.words.withheld_from),
+            tallies.save(ledger, repeats, whole=True),
         )
         self._by_run.put((key, fingerprint(text)), pause)
         self._by_request.put((key, fingerprint(ledger.words.request.original)), pause)
         self._by_shown.put((key, fingerprint(ledger.text)), pause)
 
-    def take(self, ledger: Ledger, key: Hashable, text: str) -> list[PausedAgent]:
+    def take(self, ledger: Ledger, key: Hashable, text: str, repeats: Repeats) -> list[PausedAgent]:
         """The pause is left in place: a resume that fails may be tried again."""
         wanted = key, fingerprint(text)
         pause = (
             self._by_run.get(wanted) or self._by_request.get(wanted) or self._by_shown.get(wanted)
         )
         if pause is None:
+            if not isinstance(ledger, ContinuedLedger):  # whose envelope has brought all there is
+                tallies.load(ledger, repeats, None, paused=True)
             return []
         ledger.tighten(pause.constraints.rules)
         ledger.words.apply_edits(pause.edits)
         ledger.words.withheld_from.update(pause.withheld_from)
         ledger.catch_up(total=pause.total)
+        tallies.load(ledger, repeats, pause.tallies, paused=True)
         return list(pause.agents)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,8 @@ class OpenRequest:
         self.sticky = False  # it came in an envelope, so even guard.request joins it
         self.cleared: list[Clearance] = []
         self.pinned: dict[int, object] = {}  # objects whose ids count as something said
+        self.open_runs = 0  # of guard.run and of frameworks
+        self.answered = False  # a run has given the last answer, so leaving raises nothing
         self._holds = 1
         self._error: BaseException | None = None
 
@@ -80,6 +82,17 @@ class OpenRequest:
                 watch("on_violation", self.config.on_violation, violation)
             if violation.mode == "enforce":
                 raise violation
+
+    def count_tokens(
+        self, turn: AgentTurn | None, tokens: int | None, asked: Sequence[str] = ()
+    ) -> None:
+        purse = self.ledger.purse
+        if not tokens and purse is not None and purse.budget.tokens is not None:
+            self.config.warn_once(
+                "a model reported no usage, so Budget(tokens=...) can't count its calls. Have it "
+                "report usage, in streams too, or set Budget(model_calls=...) as well."
+            )
+        self.ledger.finish_model(turn, tokens or 0, asked)
 
     def hold(self) -> bool:
         """Keep the request open until a matching `release`. False if it has already ended."""
@@ -103,6 +116,8 @@ class OpenRequest:
 
     def surface(self, error: BaseException | None) -> None:
         """On the way out, raise a trip that was swallowed or wrapped. Cancellation passes."""
+        if self.answered:
+            return
         if error is not self.ledger.tripped and (error is None or isinstance(error, Exception)):
             self.check()
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
@@ -14,8 +14,12 @@ from opentelemetry.trace import Span
 from hopguard._runtime.callbacks import ask, ask_async
 from hopguard._runtime.request import REQUEST_PROBES, Clearance, OpenRequest, report_no_request
 from hopguard.core import gate
+from hopguard.core.budget import Activity
 from hopguard.core.conditions import Undecidable
 from hopguard.core.constraints import Rule
+from hopguard.core.errors import Violation
+from hopguard.core.ledger import Ledger
+from hopguard.core.paths import Repeats
 from hopguard.core.records import ApprovalRequest
 from hopguard.core.turns import AgentTurn
 from hopguard.telemetry import _names as names
@@ -25,8 +29,23 @@ Arguments = Callable[[], dict[str, Any]]
 _ASKINGS = 3  # for one call whose arguments change while the approver is being asked
 
 
+class Repeat(NamedTuple):
+    """What is needed to tell whether a call repeats another."""
+
+    branch: Repeats
+    arguments: Callable[[], Any]  # as the model gave them; called only under max_tool_repeats
+    made_at: int | None = None
+
+
+def count_call(
+    ledger: Ledger, turn: AgentTurn | None, names: tuple[str, ...], repeat: Repeat
+) -> list[Violation]:
+    arguments = repeat.arguments() if ledger.tool_rules.max_repeats else None
+    return ledger.ask_tool(turn, repeat.branch, names, arguments, repeat.made_at)
+
+
 class GatedCall:
-    __slots__ = ("aliases", "args", "handle", "request", "tool", "turn")
+    __slots__ = ("_activity", "_started", "args", "handle", "names", "request", "tool", "turn")
 
     def __init__(
         self,
@@ -41,80 +60,122 @@ class GatedCall:
         self.request = request
         self.turn = turn
         self.tool = tool
-        self.aliases = aliases
+        self.names = (tool, *aliases)
+        self._started = False
+        self._activity: Activity | None = None
         self.args: dict[str, Any] | None = None  # as the rules saw them, if any looked
         self.handle = request.recorder.tool(tool, turn, parent, span)
 
-    def clear(self, arguments: Arguments) -> None:
+    def clear(self, arguments: Arguments, repeat: Repeat) -> None:
         """Return if the call may run. Otherwise end its span and raise."""
         try:
-            if not self._is_free(arguments):
-                for asking in self._askings(arguments):
-                    with asking:
-                        asking.answer(ask(*asking.question))
+            for asking in self._askings(arguments, repeat):
+                with asking, self._waiting():
+                    asking.answer(ask(*asking.question))
         except BaseException as error:
             self.end(error)
             raise
 
-    async def clear_async(self, arguments: Arguments) -> None:
+    async def clear_async(self, arguments: Arguments, repeat: Repeat) -> None:
         try:
-            if not self._is_free(arguments):
-                for asking in self._askings(arguments):
-                    with asking:
-                        asking.answer(await ask_async(*asking.question))
+            for asking in self._askings(arguments, repeat):
+                with asking, self._waiting():
+                    asking.answer(await ask_async(*asking.question))
         except BaseException as error:
             self.end(error)
             raise
 
     def clearance(self) -> Clearance:
-        return Clearance(self.turn, (self.tool, *self.aliases), self.args, self.handle)
+        return Clearance(self.turn, self.names, self.args, self.handle)
 
-    def end(self, error: BaseException | None = None) -> None:
-        handle, self.handle = self.handle, None
+    def end(self, error: BaseException | None = None, *, succeeded: bool = True) -> None:
+        ledger = self.request.ledger
+        started, handle, self._started, self.handle = self._started, self.handle, False, None
+        if started and succeeded and error is None:
+            ledger.finish_tool(self.names)
+        if self._activity is not None and ledger.purse is not None:
+            ledger.purse.stop(self._activity)
         if handle is not None:
             handle.end(error)
 
-    def _is_free(self, arguments: Arguments) -> bool:
-        if self.handle is not None and self.request.recorder.captures:
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        purse, wait = self.request.ledger.purse, Activity("approval", self.turn)
+        if purse is not None:
+            purse.start(wait)
+        try:
+            yield
+        finally:
+            if purse is not None:
+                purse.stop(wait)
+
+    def _askings(self, arguments: Arguments, repeat: Repeat) -> Iterator[_Asking]:
+        """Judge the call, yielding each question that the approver must first answer."""
+        request, ledger = self.request, self.request.ledger
+        if self.handle is not None and request.recorder.captures:
             with suppress(Undecidable):
                 self.handle.set(names.TOOL_ARGUMENTS, json.dumps(arguments(), ensure_ascii=False))
-        return not self.aliases and gate.is_free(self.request.ledger, self.turn, self.tool)
-
-    def _askings(self, arguments: Arguments) -> Iterator[_Asking]:
-        """Judge the call, yielding each question that the approver must first answer."""
-        request, config = self.request, self.request.config
-        verdict = self._judge(arguments)
+        if ledger.watches_tools:
+            request.report(count_call(ledger, self.turn, self.names, repeat), self.handle)
+        elif len(self.names) == 1 and gate.is_free(ledger, self.turn, self.tool):
+            return request.report(self._start(), self.handle)
         approved: dict[str, Any] = {}  # the arguments that each rule was approved for
         asked: list[str] = []
         # After each answer the call is judged again: the wait may have been long.
-        while rule := next(
-            (r for r in verdict.approvals if approved.get(r.key) != verdict.args), None
-        ):
+        while True:
+            # Two calls can't both be the first, for a condition that looks at what has started.
+            with ledger.lock if ledger.constraints.reads_tool_log else nullcontext():
+                verdict = self._judge(arguments)
+                rule = next(
+                    (r for r in verdict.approvals if approved.get(r.key) != verdict.args), None
+                )
+                if rule is None:
+                    violations = self._conclude(verdict)
+                    break
             asked.append(rule.key)
-            if config.approver is None:
-                outcome = "no_approver"
-            elif asked.count(rule.key) > _ASKINGS:
-                outcome = "changed"
-            else:
-                question = self._question(verdict, rule)
-                yield (asking := _Asking(config.approver, question, config.approval_timeout))
-                outcome = asking.outcome
-            if self.handle is not None:
-                self.handle.set(names.APPROVAL, outcome)
+            outcome = yield from self._approval(verdict, rule, asked.count(rule.key))
             if outcome != "approved":
                 verdict.refuse(rule, outcome)
+                violations = self._conclude(verdict)
                 break
             request.check()
             if request.ended:
                 report_no_request(request, "tool", self.tool, self.handle)
             approved[rule.key] = verdict.args
-            verdict = self._judge(arguments)
+        request.report(violations, self.handle)
+
+    def _approval(
+        self, verdict: gate.Verdict, rule: Rule, attempt: int
+    ) -> Generator[_Asking, None, str]:
+        config = self.request.config
+        if config.approver is None:
+            outcome = "no_approver"
+        elif attempt > _ASKINGS:
+            outcome = "changed"
+        else:
+            question = self._question(verdict, rule)
+            yield (asking := _Asking(config.approver, question, config.approval_timeout))
+            outcome = asking.outcome
+        if self.handle is not None:
+            self.handle.set(names.APPROVAL, outcome)
+        return outcome
+
+    def _conclude(self, verdict: gate.Verdict) -> list[Violation]:
+        """Record the verdict, and start the call unless that blocks it."""
         self.args = verdict.args
         agent, node = (self.turn.agent, self.turn.node) if self.turn else (None, None)
-        request.report(request.ledger.record(verdict.violations, agent, None, node), self.handle)
+        violations = self.request.ledger.record(verdict.violations, agent, None, node)
+        blocked = any(violation.mode == "enforce" for violation in violations)
+        return violations if blocked else [*violations, *self._start()]
+
+    def _start(self) -> list[Violation]:
+        ledger, self._started = self.request.ledger, True
+        if ledger.purse is not None:
+            self._activity = ledger.purse.start(Activity("tool", self.turn))
+        return ledger.start_tool(self.turn, self.names)
 
     def _judge(self, arguments: Arguments) -> gate.Verdict:
-        verdict = gate.judge(self.request.ledger, self.turn, self.tool, arguments, self.aliases)
+        verdict = gate.judge(self.request.ledger, self.turn, self.tool, arguments, self.names[1:])
         for probe in REQUEST_PROBES:
             probe.judged(self.request, verdict)
         return verdict

@@ -23,6 +23,8 @@ from hopguard.adapters._kit.pauses import PauseNotes
 from hopguard.adapters._kit.spec import Adapter, Patch, made_by
 from hopguard.adapters._kit.streams import arelay, relay
 from hopguard.core.caches import CacheScope
+from hopguard.core.corrections import result_for
+from hopguard.core.errors import violation_in
 from hopguard.core.hooks import HookPass
 from hopguard.core.messages import user_turns
 
@@ -54,5 +56,7 @@ __all__ = [
     "relay",
     "require",
     "require_same_guard",
+    "result_for",
     "user_turns",
+    "violation_in",
 ]

@@ -12,8 +12,8 @@ from hopguard._remote import calls
 from hopguard._remote.calls import IncomingCall
 from hopguard._remote.sealing import StoreUnavailable
 from hopguard.adapters._kit.spec import Adapter, made_by
-from hopguard.adapters._kit.transport import Admission, TurnedAway, claim, extend, violation_in
-from hopguard.core.errors import Violation
+from hopguard.adapters._kit.transport import Admission, TurnedAway, claim, extend
+from hopguard.core.errors import Violation, violation_in
 from hopguard.telemetry._failures import logger
 
 Message = MutableMapping[str, Any]

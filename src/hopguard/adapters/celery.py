@@ -17,8 +17,8 @@ from hopguard._remote import calls
 from hopguard._remote.calls import Header, IncomingCall, OutgoingCall
 from hopguard._runtime.context import open_scope
 from hopguard.adapters._kit.spec import Adapter, made_by
-from hopguard.adapters._kit.transport import Admission, TurnedAway, claim, extend, violation_in
-from hopguard.core.errors import ConfigurationError
+from hopguard.adapters._kit.transport import Admission, TurnedAway, claim, extend
+from hopguard.core.errors import ConfigurationError, violation_in
 
 _HOUSEKEEPING = "celery.backend_cleanup"  # celery beat sends it, from no request
 

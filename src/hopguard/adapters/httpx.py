@@ -17,7 +17,7 @@ from hopguard._runtime.config import GuardConfig
 from hopguard.adapters._kit.spec import Adapter, made_by
 from hopguard.adapters._kit.transport import claim
 from hopguard.core.errors import ConfigurationError
-from hopguard.core.policy import names, require
+from hopguard.core.options import names, require
 
 _PORTS = {"http": 80, "https": 443}
 
@@ -95,7 +95,9 @@ class _ClientHooks:
     def _depart(self, request: Any) -> OutgoingCall | None:
         _detach(request)  # it may have failed to connect, and be sent again
         if any(host.serves(request.url) for host in self._hosts):
-            return OutgoingCall.here(self._config)
+            if outgoing := OutgoingCall.here(self._config):
+                outgoing.expect_reply()
+            return outgoing
         request.headers.pop(calls.ENVELOPE, None)  # an endpoint may pass on the headers it got
         return None
 

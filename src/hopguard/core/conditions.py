@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache, lru_cache
 from typing import Any
 
 from hopguard.core.errors import ConfigurationError
+
+_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\.\s*\w+|\w+""")
 
 
 class Undecidable(Exception):
@@ -33,6 +36,8 @@ def _cel() -> tuple[Any, Any]:
         "agent": kind.STRING,
         "path": kind.List(kind.STRING),
         "hop": kind.INT,
+        "ran": kind.List(kind.STRING),
+        "started": kind.List(kind.STRING),
     }
     return cel.NewEnv(variables=variables), kind
 
@@ -46,12 +51,17 @@ def compile_condition(source: str) -> Any:
         program = env.compile(source)
     except (RuntimeError, TypeError) as error:
         raise ValueError(
-            f"{error}\nA condition sees args, agent, path and hop, as in 'args.amount > 100'. "
-            "It is CEL, so write &&, || and ! for and, or and not."
+            f"{error}\nA condition sees args, agent, path, hop, ran and started, as in "
+            "'args.amount > 100'. It is CEL, so write &&, || and ! for and, or and not."
         ) from None
     if program.return_type() not in (kind.BOOL, kind.DYN):
         raise ValueError(f"it gives {program.return_type()}, not true or false")
     return program
+
+
+def reads_tool_log(source: str) -> bool:
+    """Whether it names ``ran`` or ``started`` itself, and not in a string or as a field."""
+    return any(token in ("ran", "started") for token in _TOKEN.findall(source))
 
 
 def holds(program: Any, variables: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hopguard.core.conditions import compile_condition
+from hopguard.core.conditions import compile_condition, reads_tool_log
 from hopguard.core.errors import ConfigurationError
 from hopguard.core.lazy import lazy
 from hopguard.core.records import Constraint, ConstraintLike, describe
@@ -60,7 +60,7 @@ def explain(error: ValidationError) -> str:
 class Rule:
     """One constraint, checked and compiled. Agents only ever get copies of it."""
 
-    __slots__ = ("condition", "constraint", "key", "record")
+    __slots__ = ("condition", "constraint", "key", "reads_tool_log", "record")
 
     def __init__(self, given: ConstraintLike) -> None:
         fields = vars(given) if isinstance(given, Constraint) else given
@@ -74,6 +74,7 @@ class Rule:
         except ValueError as error:
             cause = explain(error) if isinstance(error, ValidationError) else error
             raise ConfigurationError(f"Constraint {fields.get('id')!r}: {cause}") from None
+        self.reads_tool_log = reads_tool_log(self.constraint.when or "")
         self.record = record_of(vars(self.constraint))
         self.key = canonical(self.record)
 
@@ -170,6 +171,10 @@ class ConstraintSet:
     def carried(self) -> tuple[Rule, ...]:
         """The rules that agents see: all but those being rolled out in observe mode."""
         return tuple(rule for rule in self.rules if rule.constraint.mode == "enforce")
+
+    @lazy
+    def reads_tool_log(self) -> bool:
+        return any(rule.reads_tool_log for rule in self.rules)
 
     @lazy
     def digest(self) -> str:

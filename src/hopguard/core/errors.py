@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 Mode = Literal["enforce", "observe"]
+Outcome = Literal["stopped", "blocked", "corrected", "fallback", "observed"]
 
 
 class ConfigurationError(Exception):
@@ -20,6 +21,11 @@ class Violation(Exception):
     """
 
     rule = "violation"
+    outcome: Outcome = "stopped"
+    """What came of it. Only ``stopped`` and ``fallback`` end the request."""
+    partial: str | None = None
+    """The last text that an agent produced. It stays out of spans, logs, pickles and envelopes."""
+    _advice = ""  # what a model is told in place of the message, if this can be corrected
 
     def __init__(
         self,
@@ -55,7 +61,7 @@ class Violation(Exception):
         return str(self.args[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self.args[:1], vars(self)
+        return type(self), self.args[:1], {k: v for k, v in vars(self).items() if k != "partial"}
 
 
 class HopLimitExceeded(Violation, RuntimeError):
@@ -68,6 +74,18 @@ class PingPongDetected(HopLimitExceeded):
     """A sender said the very same thing to a receiver more than ``max_repeats`` times."""
 
     rule = "ping_pong"
+
+
+class ToolLoopDetected(Violation, RuntimeError):
+    """An agent made the identical tool call more than ``max_tool_repeats`` times."""
+
+    rule = "tool_loop"
+
+
+class BudgetExceeded(Violation, RuntimeError):
+    """The request has spent its ``Budget`` of tool calls, model calls, tokens or seconds."""
+
+    rule = "budget"
 
 
 class UnknownReceiver(Violation, KeyError):
@@ -103,10 +121,11 @@ class HandoffRefused(Violation):
 class ToolBlocked(Violation, PermissionError):
     """A constraint (``tool_blocked``) or the agent's ``tools`` (``tool_not_allowed``) said no.
 
-    The only violation that leaves the request running.
+    It leaves the request running.
     """
 
     rule = "tool_blocked"
+    outcome = "blocked"
 
 
 class NoRequest(Violation):
@@ -119,6 +138,20 @@ class EnvelopeRejected(Violation):
     """A snapshot is altered, too old, from another key or from a newer format."""
 
     rule = "envelope_rejected"
+
+
+def violation_in(error: BaseException | None) -> Violation | None:
+    """Find the violation that an error is, wraps, or holds as a group of errors."""
+    left, seen = [error], set()
+    while left:
+        if (error := left.pop()) is None or id(error) in seen:
+            continue
+        if isinstance(error, Violation):
+            return error
+        seen.add(id(error))
+        grouped = getattr(error, "exceptions", None)
+        left += [error.__cause__, *(grouped if isinstance(grouped, tuple) else ())]
+    return None
 
 
 def quote(name: object) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from hopguard.core.conditions import Undecidable, holds
@@ -69,7 +70,7 @@ class Verdict:
 
 def is_free(ledger: Ledger, turn: AgentTurn | None, tool: str) -> bool:
     """Whether no rule has anything to say of this call, as with most."""
-    if ledger.constraints.naming(tool):
+    if ledger.watches_tools or ledger.constraints.naming(tool):
         return False
     return turn is None or (
         turn.own.tools is None and ledger.policy.of(turn.agent).rules.tools is None
@@ -85,14 +86,14 @@ def judge(
 ) -> Verdict:
     verdict = Verdict(tool, turn, ledger.policy.mode, aliases)
     if turn is not None:
-        _check_allowed(verdict, turn, ledger.policy.limits_on(turn.agent, "tools", turn.own))
+        _check_allowed(verdict, ledger, turn)
     named = {id(rule): rule for name in verdict.names for rule in ledger.constraints.naming(name)}
     for rule in named.values():
         constraint = rule.constraint
         try:
             if verdict.args is None and (rule.condition is not None or constraint.unless_approved):
                 verdict.args = arguments()
-            if rule.condition is not None and not holds(rule.condition, _variables(verdict)):
+            if rule.condition is not None and not _meets(rule, verdict, ledger):
                 continue
         except Undecidable as error:
             verdict.block(rule, f", and this call can't be cleared because {error}", error.detail)
@@ -119,7 +120,7 @@ def check_ungated(
     """
     verdict = Verdict(tool, turn, ledger.policy.mode, aliases)
     if acts:
-        _check_allowed(verdict, turn, ledger.policy.limits_on(turn.agent, "tools", turn.own))
+        _check_allowed(verdict, ledger, turn)
     rules = (rule for name in verdict.names for rule in ledger.constraints.naming(name))
     named = any(rule.constraint.mode == "enforce" for rule in rules)
     if (named or verdict.violations) and ledger.policy.mode == "enforce":
@@ -129,19 +130,57 @@ def check_ungated(
         )
 
 
-def _check_allowed(verdict: Verdict, turn: AgentTurn, lists: list[tuple[str, ...]]) -> None:
-    for allowed in lists:
+def inherited_lists(ledger: Ledger, turn: AgentTurn) -> list[tuple[str, ...]]:
+    """Return the ``tools`` of all of the agent's callers, where those bind it too."""
+    lists: list[tuple[str, ...]] = []
+    caller = turn if ledger.tool_rules.inherited else None
+    while caller is not None:
+        lists += caller.own.inherited
+        if (caller := caller.position.branch.within) is not None:
+            lists += ledger.policy.limits_on(caller.agent, "tools", caller.own)
+    return lists
+
+
+def _check_allowed(verdict: Verdict, ledger: Ledger, turn: AgentTurn) -> None:
+    own = ledger.policy.limits_on(turn.agent, "tools", turn.own)
+    for allowed in (*own, *inherited_lists(ledger, turn)):
         if not any(matches(name, allowed) for name in verdict.names):
+            whose, fix = (
+                (
+                    "its tools are",
+                    "Hand the job to an agent that has it, or add it to this agent's `tools`.",
+                )
+                if allowed in own
+                else (
+                    "with inherit_tools it has only its caller's, which are",
+                    "Add it to the caller's `tools`.",
+                )
+            )
             message = (
-                f"{quote(turn.agent)} may not call the tool {quote(verdict.tool)}: its tools are "
-                f"{', '.join(allowed) or 'none'}. "
-            ) + verdict.ending(
-                "Hand the job to an agent that has it, or add it to this agent's `tools`."
+                f"{quote(turn.agent)} may not call the tool {quote(verdict.tool)}: {whose} "
+                f"{', '.join(allowed) or 'none'}. {verdict.ending(fix)}"
             )
-            verdict.violations.append(
-                ToolBlocked(message, rule="tool_not_allowed", tool=verdict.tool)
-            )
+            violation = ToolBlocked(message, rule="tool_not_allowed", tool=verdict.tool)
+            verdict.violations.append(violation)
             return
+
+
+def _meets(rule: Rule, verdict: Verdict, ledger: Ledger) -> bool:
+    """Whether the call meets the rule's condition."""
+    variables, log = _variables(verdict), ledger.tool_log
+    if not rule.reads_tool_log:
+        return holds(rule.condition, variables)
+    if not log.is_whole:
+        raise Undecidable("the list of the tools that were called before was lost on the way here")
+    variables.update(ran=sorted(log.ran), started=sorted(log.started))
+    if holds(rule.condition, variables):
+        return True
+    # Calls of one model turn race to the gate. One that the model named first counts as started.
+    asked = verdict.turn.model_turn.asked if verdict.turn and verdict.turn.model_turn else ()
+    ahead = set(takewhile(lambda name: name not in verdict.names, asked)) - log.started
+    if not ahead or set(asked).isdisjoint(verdict.names):
+        return False
+    return holds(rule.condition, {**variables, "started": sorted(log.started | ahead)})
 
 
 def _variables(verdict: Verdict) -> dict[str, Any]:

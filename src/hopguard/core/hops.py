@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from pydantic import ValidationError
 
+from hopguard.core import corrections
 from hopguard.core.constraints import explain, matches
 from hopguard.core.errors import (
     HandoffRefused,
@@ -40,6 +41,11 @@ def unknown_receiver(
 ) -> Violation:
     import difflib
 
+    if sender is not None and corrections.is_same_agent(sender, node.agent):
+        return UnknownReceiver(
+            f"{quote(sender)} tried to hand off to itself (hop {node.hop}), and has no way to do "
+            "that. Tell its model to answer, or to pick another agent."
+        )
     closest = difflib.get_close_matches(node.agent[:200], list(names), n=1, cutoff=0.5)
     head = f"{who(sender, node.agent, node.hop)} names an agent that doesn't exist."
     fix = f"Did you mean {closest[0]!r}? " if closest else ""
@@ -80,11 +86,15 @@ def check_input(hop: Hop, policy: Policy) -> Iterator[Violation]:
         hop.message = hop.message._replace(input=model.model_validate(hop.message.context or {}))
     except ValidationError as error:
         head = f"{_who(hop)} has a `context` that is no valid {model.__name__}"
-        yield HandoffRefused(
+        refusal = HandoffRefused(
             f"{head}: {explain(error)}. Have the sender give these fields.",
             summary=f"{head}.",
             rule="invalid_input",
         )
+        advice = (
+            f"The handoff was not made, because its input is wrong: {explain(error)}. Try again."
+        )
+        yield corrections.advise(refusal, advice)
 
 
 def over_limit(sender: str | None, node: PathNode, limit: str, loop: bool) -> Violation:
@@ -109,3 +119,22 @@ def repeated(hop: Hop, max_repeats: int | None) -> Violation:
         "Give one of the two agents the job, or raise max_repeats if the run is healthy.",
         ping_pong=True,
     )
+
+
+def advise(hop: Hop, policy: Policy, reachable: Iterable[str] | None, at_limit: bool) -> None:
+    """Say what the sender can do instead, for each violation that a model can put right."""
+    sender = hop.sender
+    routes = [*policy.limits_on(sender.agent, "hands_to", sender.own)]
+    allowed = [
+        name
+        for name in (policy.names() if reachable is None else reachable)
+        if policy.accepts(name, sender.agent) and all(matches(name, one) for one in routes)
+    ]
+    if sender.message.violation is not None:  # the fallback agent
+        allowed = []
+    for violation in hop.violations:
+        if violation.rule in ("hop_limit", "ping_pong"):
+            corrections.advise(violation, corrections.ANSWER_NOW)
+        elif violation.rule in ("unknown_receiver", "route_refused"):
+            other = corrections.pick_another(sender.agent, hop.node.agent, allowed)
+            corrections.advise(violation, corrections.ANSWER_NOW if at_limit else other)

@@ -48,19 +48,27 @@ class PathNode:
 
 
 class Repeats:
-    """How often each thing has been said on one branch since a tool last ran.
+    """How often each thing has been said on one branch since the last progress, such as a tool.
 
-    A tool counts if it ran on this branch, above it or below it, but not on a sibling.
+    Progress counts if it was made on this branch, above it or below it, but not on a sibling.
     """
 
-    __slots__ = ("_below", "_counts", "_here", "_parent", "_seen")
+    __slots__ = ("_below", "_calls", "_counts", "_here", "_parent", "_seen")
 
     def __init__(self, parent: Repeats | None = None) -> None:
         self._parent = parent
         self._counts: dict[Hashable, int] = {}
         self._here = self._below = self._seen = 0
+        self._calls: Repeats | None = None
 
-    def tool_ran(self) -> None:
+    @property
+    def calls(self) -> Repeats:
+        """The same count for this branch's tool calls, where only a new call is progress."""
+        if self._calls is None:
+            self._calls = Repeats(self._parent and self._parent.calls)
+        return self._calls
+
+    def progressed(self) -> None:
         self._here += 1
         above = self._parent
         while above is not None:
@@ -68,13 +76,13 @@ class Repeats:
             above = above._parent
 
     def count(self, key: Hashable) -> int:
-        tools = self._below
+        progress = self._below
         node: Repeats | None = self
         while node is not None:
-            tools += node._here
+            progress += node._here
             node = node._parent
-        if tools != self._seen:
-            self._seen = tools
+        if progress != self._seen:
+            self._seen = progress
             self._counts.clear()
         return self._counts.get(key, 0)
 
@@ -82,8 +90,8 @@ class Repeats:
         return {key: count for key in list(self._counts) if (count := self.count(key))}
 
     @property
-    def tools(self) -> int:
-        """How many tools have run on this branch or below it."""
+    def progress(self) -> int:
+        """How often there has been progress on this branch or below it."""
         return self._here + self._below
 
     def add(self, key: Hashable, amount: int) -> None:

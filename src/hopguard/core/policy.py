@@ -3,151 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict, get_args
+from collections.abc import Callable, Iterable
+from typing import get_args
 
-from pydantic import BaseModel
-
+from hopguard.core.budget import Budget
 from hopguard.core.constraints import ConstraintSet, compile_rules, is_glob, matches
 from hopguard.core.errors import ConfigurationError, Mode
-from hopguard.core.lazy import lazy
 from hopguard.core.limits import HopLimits
-from hopguard.core.records import ConstraintLike, HandoffPackage
+from hopguard.core.options import (
+    NO_RULES,
+    AgentRules,
+    Declared,
+    Layout,
+    Limit,
+    Reading,
+    Verbatim,
+    a_name,
+    agent_rules,
+    count,
+    given_in,
+    is_role,
+    names,
+    one_of,
+    require,
+)
+from hopguard.core.records import ConstraintLike
+from hopguard.core.tool_log import ToolRules
 
-Verbatim = Literal["restore", "require", "withhold", "off"]
-Layout = Literal["separate", "merged"]
-Limit = Literal["tools", "hands_to", "accepts"]
 _CACHED_NAMES = 4096  # a model can make up names without end
-
-
-class AgentOptions(TypedDict, total=False):
-    """The options that ``@guard.agent`` and ``guard.declare`` share."""
-
-    tools: Sequence[str] | None
-    hands_to: Sequence[str] | None
-    accepts: str | Sequence[str] | None
-    team: str | None
-    input_type: type[BaseModel] | None
-    echo: Callable[[HandoffPackage], Any] | None
-    history: Callable[[list[Any]], Iterable[Any]] | None
-    description: str | None
-    verbatim: Verbatim | None
-    earlier_turns: int | None
-    attachments: bool | None
-
-
-@dataclasses.dataclass(frozen=True)
-class AgentRules:
-    """Checked `AgentOptions`. ``None`` means not set."""
-
-    tools: tuple[str, ...] | None = None
-    hands_to: tuple[str, ...] | None = None
-    accepts: tuple[str, ...] | None = None
-    team: str | None = None
-    input_type: type[BaseModel] | None = None
-    echo: Callable[[HandoffPackage], Any] | None = None
-    history: Callable[[list[Any]], Iterable[Any]] | None = None
-    description: str | None = None
-    verbatim: Verbatim | None = None
-    earlier_turns: int | None = None
-    attachments: bool | None = None
-
-    @lazy
-    def sets_reading(self) -> bool:
-        return any(getattr(self, name) is not None for name in Reading._fields)
-
-
-NO_RULES = AgentRules()
-
-
-class Reading(NamedTuple):
-    """The options that decide what one agent is given to read."""
-
-    verbatim: Verbatim
-    earlier_turns: int | None
-    attachments: bool
-    history: Callable[[list[Any]], Iterable[Any]] | None
-
-    def under(self, rules: AgentRules) -> Reading:
-        """Return these options, but for those that ``rules`` set."""
-        given = {name: getattr(rules, name) for name in self._fields}
-        return self._replace(**{name: value for name, value in given.items() if value is not None})
-
-
-class Declared(NamedTuple):
-    """All that is declared for one name: under that name, and under the globs that match it."""
-
-    rules: AgentRules  # the exact name's options, and where it has none, the longest glob's
-    limits: dict[Limit, list[tuple[str, ...]]]  # every list applies
-    reading: Reading
-
-
-def _is_role(declared: str) -> bool:
-    """A role such as "Analyst [EU]" reads as a glob, and is still that agent's name."""
-    return " " in declared and "*" not in declared
-
-
-def _given(rules: AgentRules) -> list[tuple[str, Any]]:
-    pairs = ((name, getattr(rules, name)) for name in AgentOptions.__annotations__)
-    return [(name, value) for name, value in pairs if value is not None]
-
-
-def agent_rules(options: AgentOptions) -> AgentRules:
-    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
-    if isinstance(given.get("accepts"), str):
-        given["accepts"] = [given["accepts"]]
-    for key, value in given.items():
-        if key in ("tools", "hands_to", "accepts"):
-            given[key] = names(key, value)
-        elif key in ("echo", "history"):
-            callback(key, value)
-        elif key in ("team", "description"):
-            require(isinstance(value, str), key, "a string", value)
-        elif key == "verbatim":
-            one_of(key, value, get_args(Verbatim))
-        elif key == "earlier_turns":
-            _count(key, value, 0)
-        elif key == "attachments":
-            require(isinstance(value, bool), key, "True or False", value)
-        elif key == "input_type":
-            is_model = isinstance(value, type) and issubclass(value, BaseModel)
-            require(is_model, key, "a pydantic model", value)
-        else:
-            known = ", ".join(AgentOptions.__annotations__)
-            raise ConfigurationError(f"`{key}` is not an agent option. The options are {known}.")
-    for value in given.get("accepts", ()):
-        if not (value.startswith("team:") and value != "team:"):
-            one_of("accepts", value, ("all", "none", "self", "other", "team:NAME"))
-    return AgentRules(**given)
-
-
-def require(ok: bool, option: str, wanted: str, value: object) -> None:
-    if not ok:
-        raise ConfigurationError(f"`{option}` must be {wanted}, not {value!r}.")
-
-
-def one_of(option: str, value: object, choices: tuple[str, ...]) -> None:
-    require(value in choices, option, f"one of {', '.join(map(repr, choices))}", value)
-
-
-def callback(option: str, value: object) -> None:
-    require(value is None or callable(value), option, "a function", value)
-
-
-def a_name(option: str, value: object) -> None:
-    require(isinstance(value, str) and bool(value.strip()), option, "a name", value)
-
-
-def names(option: str, value: Any) -> tuple[str, ...]:
-    require(isinstance(value, Iterable) and not isinstance(value, str), option, "a list", value)
-    listed = tuple(value)
-    require(all(isinstance(n, str) and n for n in listed), option, "a list of names", value)
-    return listed
-
-
-def _count(option: str, value: object, least: int) -> None:
-    ok = isinstance(value, int) and not isinstance(value, bool) and value >= least
-    require(ok, option, f"a whole number, {least} or more", value)
 
 
 class Policy:
@@ -166,17 +49,32 @@ class Policy:
         attachments: bool,
         layout: Layout,
         redact: Callable[[str], str] | None,
+        corrections: int,
+        max_tool_repeats: int | None,
+        repeatable: Iterable[str],
+        inherit_tools: bool,
+        budget: Budget | None,
     ) -> None:
         a_name("name", name)
-        _count("max_hops", max_hops, 0)
+        count("max_hops", max_hops, 0)
         if max_total_hops is not None:
-            _count("max_total_hops", max_total_hops, 0)
+            count("max_total_hops", max_total_hops, 0)
         if max_repeats is not None:
-            _count("max_repeats", max_repeats, 1)
+            count("max_repeats", max_repeats, 1)
         one_of("mode", mode, get_args(Mode))
         one_of("verbatim", verbatim, get_args(Verbatim))
         one_of("layout", layout, get_args(Layout))
         shared = agent_rules({"earlier_turns": earlier_turns, "attachments": attachments})
+        count("corrections", corrections, 0)
+        if max_tool_repeats is not None:
+            count("max_tool_repeats", max_tool_repeats, 1)
+        require(isinstance(inherit_tools, bool), "inherit_tools", "True or False", inherit_tools)
+        require(budget is None or isinstance(budget, Budget), "budget", "a hopguard.Budget", budget)
+        self.corrections = corrections
+        self.tool_rules = ToolRules(
+            max_tool_repeats, names("repeatable", repeatable), inherit_tools
+        )
+        self.budget = None if budget == Budget() else budget
         self.name = name
         total = max(100, max_hops) if max_total_hops is None else max_total_hops
         self.limits = HopLimits(max_hops, total, max_repeats)
@@ -200,7 +98,7 @@ class Policy:
         a_name("name", name)
         table = self.globs if is_glob(name) and not exact else self.declared
         known = table.get(name, NO_RULES)
-        new = dict(_given(rules))
+        new = dict(given_in(rules))
         for key in ("tools", "hands_to", "accepts", "team"):
             old = getattr(known, key)
             if key in new and old is not None and old != new[key]:
@@ -230,7 +128,7 @@ class Policy:
     def _gather(self, name: str) -> Declared:
         globs = sorted((glob for glob in list(self.globs) if matches(name, [glob])), key=len)
         matching = [*(self.globs[glob] for glob in globs), self.declared.get(name, NO_RULES)]
-        given = [pair for rules in matching for pair in _given(rules)]
+        given = [pair for rules in matching for pair in given_in(rules)]
         limits = {limit: [v for k, v in given if k == limit] for limit in get_args(Limit)}
         rules = AgentRules(**dict(given))
         return Declared(rules, limits, self.default_reading.under(rules))
@@ -249,13 +147,13 @@ class Policy:
         return reading.under(own) if own.sets_reading else reading
 
     def knows(self, name: str) -> bool:
-        named = name in self.declared or (name in self.globs and _is_role(name))
+        named = name in self.declared or (name in self.globs and is_role(name))
         return named or matches(name, self.patterns)
 
     def names(self) -> list[str]:
         """Every agent known by its own name, not only by a glob."""
         listed = (p for p in self.patterns if not is_glob(p))
-        roles = filter(_is_role, self.globs)
+        roles = filter(is_role, self.globs)
         return list(dict.fromkeys([*self.declared, *roles, *listed]))
 
     def accepts(self, receiver: str, sender: str) -> bool:

@@ -12,7 +12,7 @@ from hopguard.core.formats.base import ChatMessage, MessageFormat
 from hopguard.core.formats.detect import DetectedFormat
 from hopguard.core.layouts import MergedLayout, Placed
 from hopguard.core.ledger import Ledger
-from hopguard.core.policy import Reading
+from hopguard.core.options import Reading
 from hopguard.core.turns import AgentTurn
 from hopguard.core.words import NOTHING, UserTurn
 

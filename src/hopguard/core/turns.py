@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from hopguard.core.constraints import ConstraintSet
 from hopguard.core.errors import Violation
+from hopguard.core.options import NO_RULES, AgentRules
 from hopguard.core.paths import PathNode, Repeats
-from hopguard.core.policy import NO_RULES, AgentRules
 from hopguard.core.records import HandoffPackage
 
 Kind = Literal["transfer", "delegation"]
@@ -100,6 +100,7 @@ class AgentStart:
     stand_in = ""  # stands for the user's words, in a request that has none
     exists = False  # a framework vouches for the name
     fixed = False  # the app's author laid this step down
+    picked: bool | None = None  # a model asked for it. None means: if it is a delegation.
     resumes = False  # it follows a pause, so it may be a receiver though it is the first here
 
     def told(self) -> Sequence[str]:
@@ -173,6 +174,19 @@ class PendingHandoff:
 Waiting = dict[str | None, list[PendingHandoff]]
 
 
+class ModelTurn:
+    """One call of an agent's model, with all the tool calls and handoffs that it asks for."""
+
+    __slots__ = ("asked", "calls", "corrected", "number", "tokens")
+
+    def __init__(self, before: ModelTurn | None) -> None:
+        self.number: int = before.number + 1 if before else 1
+        self.tokens: int = before.tokens if before else 0  # of the agent's calls up to this one
+        self.asked: Sequence[str] = ()  # the tools that it named, in order
+        self.calls: set[bytes] = set()  # a hash of each that has been counted
+        self.corrected = False
+
+
 class AgentTurn:
     """One run of one agent."""
 
@@ -188,12 +202,14 @@ class AgentTurn:
         "known",
         "made",
         "message",
+        "model_turn",
         "node",
         "own",
         "package",
         "position",
         "repeats",
         "sender",
+        "tool_calls",
         "waiting",
     )
 
@@ -216,6 +232,8 @@ class AgentTurn:
         self.hop: Hop | None = None
         self.first = False  # the request's first agent has the user's words from the user
         self.known = True
+        self.model_turn: ModelTurn | None = None  # the latest, where its model calls are reported
+        self.tool_calls = 0
         self.ended = False
         self.waiting: Waiting = {}  # handoffs returned by the agents that it calls
         self.made: list[Hop] | None = None  # its delegations that count as repeats

@@ -14,6 +14,7 @@ from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 from hopguard.telemetry import _names as names
 
 MAX_EDGES = 1000  # label sets past this many name their agents "other"
+MAX_BLOCKS = 200  # the same for pairs of a blocked tool and its constraint
 _HOPS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 15, 20, 30, 50, 100)
 _SHARES = (0.25, 0.5, 0.75, 0.9, 1)
 
@@ -21,6 +22,7 @@ _SHARES = (0.25, 0.5, 0.75, 0.9, 1)
 class Metrics:
     def __init__(self, provider: MeterProvider) -> None:
         self._edges: dict[tuple[str, str, str], dict[str, str]] = {}
+        self._blocks: set[tuple[str, str]] = set()
         self._last: dict[tuple[tuple[str, str], ...], float] = {}
         meter = provider.get_meter("hopguard")
         self._handoffs = meter.create_counter(names.HANDOFFS, "{handoff}", "Hops that were made.")
@@ -43,8 +45,14 @@ class Metrics:
     def handoff(self, guard: str, sender: str, receiver: str) -> None:
         self._handoffs.add(1, self._labels(guard, sender, receiver))
 
-    def violation(self, guard: str, sender: str, receiver: str, rule: str, mode: str) -> None:
-        labels = {**self._labels(guard, sender, receiver), "rule": rule, "mode": mode}
+    def violation(self, guard: str, sender: str, receiver: str, facts: dict[str, str]) -> None:
+        labels = {**self._labels(guard, sender, receiver), **facts}
+        if "tool" in labels:
+            named = labels["tool"], labels["constraint"]
+            if len(self._blocks) < MAX_BLOCKS:
+                self._blocks.add(named)
+            elif named not in self._blocks:
+                labels["tool"] = labels["constraint"] = names.OVERFLOW
         self._last[tuple(labels.items())] = time.time()
         self._violations.add(1, labels)
 

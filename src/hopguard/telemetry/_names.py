@@ -28,6 +28,11 @@ WOULD_ADD_WORDS = "hopguard.would_add.words"  # whether the user's words are amo
 DIGEST = "hopguard.constraints.digest"
 PATH = "hopguard.path"
 PING_PONG = "hopguard.ping_pong"  # set only when true
+OUTCOME = "hopguard.outcome"  # beside VIOLATION: stopped, blocked, corrected, fallback or observed
+# What an agent itself has used, and on the workflow span, the whole request.
+MODEL_CALLS = "hopguard.model_calls"
+TOOL_CALLS = "hopguard.tool_calls"
+TOKENS = "hopguard.tokens"
 VIOLATION = "hopguard.violation"
 MODE = "hopguard.mode"  # workflow span, and any span with a violation
 CONSTRAINT = "hopguard.constraint"  # a span with a violation: the IDs concerned, comma-separated

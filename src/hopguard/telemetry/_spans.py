@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -34,6 +34,12 @@ class SpanHandle:
     def set(self, key: str, value: Any) -> None:
         try:
             self.span.set_attribute(key, value)
+        except Exception as error:
+            log_failure("Recording a span", error)
+
+    def update(self, attributes: Mapping[str, Any]) -> None:
+        try:
+            self.span.set_attributes(attributes)
         except Exception as error:
             log_failure("Recording a span", error)
 
@@ -121,10 +127,12 @@ class RequestRecorder:
         ledger = self._ledger
         if handle := self.workflow:
             worst = ledger.tripped or min(
-                ledger.violations, key=lambda v: isinstance(v, ToolBlocked), default=None
+                ledger.violations,
+                key=lambda v: (v.outcome == "corrected", isinstance(v, ToolBlocked)),
+                default=None,
             )
             if worst is not None:
-                handle.set(names.VIOLATION, worst.rule)
+                handle.update({names.VIOLATION: worst.rule, names.OUTCOME: worst.outcome})
             if ledger.tripped is not None and ledger.tripped.path:
                 handle.set(names.PATH, self._show(ledger.tripped.path))
             elif ledger.longest is not None:
@@ -133,6 +141,8 @@ class RequestRecorder:
                 handle.set(names.PING_PONG, True)
             handle.set(names.TOTAL_HOPS, ledger.total)
             handle.set(names.DEPTH, ledger.depth)
+            usage = ledger.usage
+            handle.update(_used(usage.model_calls, usage.tool_calls, usage.tokens))
             handle.end(ledger.tripped or error)
         if self._metrics:
             used = ledger.limits.share_used(ledger.depth, ledger.total)
@@ -143,6 +153,8 @@ class RequestRecorder:
     ) -> SpanHandle | None:
         if not turn.known:
             self._unknown.add(turn.agent)
+        elif self._unknown:
+            self._unknown.discard(turn.agent)  # some other agent had no way to hand to it
         if self.tracer is None:
             return None
         label = turn.agent if turn.known else names.UNKNOWN
@@ -159,6 +171,10 @@ class RequestRecorder:
             handle.context = self._parents[turn] = set_value(AGENT_KEY, label, handle.context)
         return handle
 
+    def agent_ending(self, handle: SpanHandle, turn: AgentTurn, verbatim: str) -> None:
+        calls, tokens = (last.number, last.tokens) if (last := turn.model_turn) else (0, 0)
+        handle.update({names.VERBATIM: verbatim, **_used(calls, turn.tool_calls, tokens)})
+
     def stray(self, agent: str, parent: Context | None) -> SpanHandle | None:
         """Record an agent that was called outside any request."""
         if not self._ledger.policy.knows(agent):
@@ -169,7 +185,7 @@ class RequestRecorder:
 
     def handoff(self, hop: Hop) -> SpanHandle | None:
         sender, receiver = hop.sender.agent, hop.node.agent
-        if not hop.known:
+        if not hop.known and receiver != sender:
             self._unknown.add(receiver)
         if self.tracer is None:
             return None
@@ -219,6 +235,7 @@ class RequestRecorder:
         if handle is not None:
             handle.set(names.VIOLATION, violation.rule)
             handle.set(names.MODE, violation.mode)
+            handle.set(names.OUTCOME, violation.outcome)
             if violation.path:
                 handle.set(names.PATH, self._show(violation.path))
             if violation.constraint_ids:
@@ -229,11 +246,17 @@ class RequestRecorder:
                 self._label(violation.sender),
                 names.UNKNOWN if unknown else self._label(violation.receiver),
             )
-            self._measure(self._metrics.violation, *edge, violation.rule, violation.mode)
+            facts = {"rule": violation.rule, "mode": violation.mode, "outcome": violation.outcome}
+            if isinstance(violation, ToolBlocked):
+                facts |= {
+                    "tool": violation.tool or "",
+                    "constraint": ",".join(violation.constraint_ids) or names.NOBODY,
+                }
+            self._measure(self._metrics.violation, *edge, facts)
         traced = f", trace {violation.trace_id}" if violation.trace_id else ""
         logger.warning(
             "%s in guard %r (%s%s): %s",
-            *(violation.rule, self._guard, violation.mode, traced, violation.summary),
+            *(violation.rule, self._guard, _how(violation), traced, violation.summary),
         )
 
     def _borrows(self) -> bool:
@@ -285,3 +308,12 @@ class RequestRecorder:
             log_failure("Starting a span", error)
             return None
         return handle
+
+
+def _used(model_calls: int, tool_calls: int, tokens: int) -> dict[str, int]:
+    return {names.MODEL_CALLS: model_calls, names.TOOL_CALLS: tool_calls, names.TOKENS: tokens}
+
+
+def _how(violation: Violation) -> str:
+    recovered = violation.outcome in ("corrected", "fallback")
+    return f"{violation.mode}, {violation.outcome}" if recovered else violation.mode

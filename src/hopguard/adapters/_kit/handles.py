@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
@@ -18,21 +19,26 @@ from hopguard._runtime.agent import ActiveAgent, start_agent
 from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.context import SCOPES, Scope, enter, leave, owner
 from hopguard._runtime.entry import RequestEntry
-from hopguard._runtime.tool import GatedCall
-from hopguard.adapters._kit.models import HostedTool, hosted_tools, transfers_to_nobody
+from hopguard._runtime.recovery import LastAnswer
+from hopguard._runtime.tool import GatedCall, Repeat, count_call
+from hopguard.adapters._kit.models import HostedTool, hosted_tools, transfer_to_nobody
+from hopguard.core.arguments import to_json
+from hopguard.core.budget import Activity
 from hopguard.core.caches import CacheScope
+from hopguard.core.conditions import Undecidable
 from hopguard.core.edits import notice
-from hopguard.core.errors import ConfigurationError
+from hopguard.core.errors import ConfigurationError, Violation
 from hopguard.core.formats.base import MessageFormat
 from hopguard.core.gate import check_ungated
 from hopguard.core.hooks import HookPass
 from hopguard.core.messages import read_all
+from hopguard.core.options import NO_RULES
 from hopguard.core.paths import PathNode
-from hopguard.core.policy import NO_RULES
 from hopguard.core.prompts import Delivery, take_attachments
 from hopguard.core.records import Handoff, HandoffPackage
 from hopguard.core.schemas import from_schema
 from hopguard.core.turns import AgentStart, AgentTurn, CallPosition
+from hopguard.telemetry._names import UNKNOWN
 from hopguard.telemetry._spans import AGENT_KEY
 
 Schema = Mapping[str, Any] | Callable[[], Mapping[str, Any] | None] | None
@@ -71,7 +77,7 @@ class Run:
         self._resume = resume
         self._paused: list[pauses.PausedAgent] = []
         self._last: AgentTurn | None = None
-        self._open = False
+        self._open = self._holds_text = False
         outer = self._entry.outer
         self._caller = outer.locator if outer and self._entry.position else None
 
@@ -99,18 +105,21 @@ class Run:
         entry.begin(locator=_RunLocator(self), span=span)
         self._open = True
         self._request = entry.request
+        self._answer = LastAnswer(entry, holds_text=self._holds_text)
         self._held = hold and self._request.hold()
         if self._request.recorder.tracer is not None:
             entry.trace_context = otel.set_value(AGENT_KEY, self._name, entry.trace_context)
         if self._resume is not None:
             self._paused = self._request.config.pauses.take(
-                self._request.ledger, self._resume, entry.text
+                self._request.ledger, self._resume, entry.text, entry.branch.repeats
             )
 
     def close(self, error: BaseException | None = None) -> None:
         """End what still runs. Raises a violation that the framework swallowed or wrapped."""
         if self._open:
             self._open = False
+            self._answer.give_up(error)
+            self._answer.close()
             # A refused handoff is marked on its own span, and is not its sender's failure.
             tripped = self._request.ledger.tripped is not None
             for agent in self.agents[::-1]:
@@ -200,6 +209,26 @@ class Run:
         """Raise the violation that has tripped the request, if any."""
         self._request.check()
 
+    @property
+    def stopped(self) -> Violation | None:
+        """The violation that has tripped the request, if any."""
+        return self._request.ledger.tripped
+
+    def can_answer(self, holds_text: bool = True) -> None:
+        """Promise to end with the `last_answer`, or not while the output can't be text."""
+        self._holds_text = holds_text
+        if self._open:
+            self._answer.expect(holds_text=holds_text)
+
+    def last_answer(self, error: BaseException | None = None) -> str | None:
+        """Return the text that a stopped run is to end with. ``None`` means: raise as usual.
+
+        Only the outermost run gets it. ``error`` is one that has come all the way out. Once you
+        have the text, run nothing more, and close with no error: that raises nothing.
+        """
+        self._answer.give_up(error)
+        return self._answer.take(self.stopped)
+
     def is_current(self) -> bool:
         """False once it has closed, and under a request or a run that was opened inside it."""
         return self in current_runs()
@@ -219,14 +248,18 @@ class Run:
         said: Any = None,
         request: str = "",
         span: Span | None = None,
+        picked: bool = False,
     ) -> AgentRun:
         """Start an agent: ``after`` one (a transfer), ``under`` one (a delegation), or first.
 
         ``fixed`` marks a step that the app's author laid down. ``said`` is what the sender says,
         as plain data, for the repeat count; leave it out for calls made side by side.
         In a run with no text, ``request`` stands for it, for this agent and its delegates.
+        ``picked`` says that a model asked for it, and that you will tell that model of a refusal.
         """
-        agent = self._start(name, after, under, _FrameworkStart(task, request, fixed, said), span)
+        agent = self._start(
+            name, after, under, _FrameworkStart(task, request, fixed, said, picked), span
+        )
         with agent._starting():
             agent._active.echo()
         return agent
@@ -242,9 +275,12 @@ class Run:
         said: Any = None,
         request: str = "",
         span: Span | None = None,
+        picked: bool = False,
     ) -> AgentRun:
         """Like `start_agent`, but an agent's ``echo`` doesn't block the event loop."""
-        agent = self._start(name, after, under, _FrameworkStart(task, request, fixed, said), span)
+        agent = self._start(
+            name, after, under, _FrameworkStart(task, request, fixed, said, picked), span
+        )
         with agent._starting():
             await agent._active.echo_async()
         return agent
@@ -253,7 +289,11 @@ class Run:
         """Remember where the running agents stand, for the run that is given ``resume=key``."""
         agents = [pauses.PausedAgent.of(agent._turn, agent._received) for agent in self.agents]
         self._request.config.pauses.keep(
-            self._request.ledger, key, self._entry.text, agents or self._paused
+            self._request.ledger,
+            key,
+            self._entry.text,
+            agents or self._paused,
+            (self.agents[-1]._turn if self.agents else self._entry.branch).repeats,
         )
 
     def _start(
@@ -278,7 +318,7 @@ class Run:
             position, parent = CallPosition(branch), self._entry.trace_context
             under = self._caller.tool if isinstance(self._caller, _RunLocator) else None
         if isinstance(under, ToolRun):
-            under.passed_control = True
+            under.passed_control = call.picked = True
         paused = next((p for p in self._paused if p.path[-1] == name and after is None), None)
         if paused is not None:
             self._paused.remove(paused)
@@ -351,7 +391,7 @@ class AgentRun:
         dicts need ``as_chat``, which turns one into such a dict, and ``from_chat``, which builds
         one from a ``role`` and a string ``content``.
         """
-        self.run.check()
+        self._start_model()
         if self._received is None:
             self._received = len(messages)
         chat = messages if as_chat is None else [as_chat(message) for message in messages]
@@ -394,6 +434,7 @@ class AgentRun:
         object that you don't know to be local. A rule on a hosted one is a ``ConfigurationError``.
         """
         self.check_tools(tools)
+        self._start_model()
         whole = [*kept, *messages] if kept else messages
         if self._received is None:
             self._received = len(whole)
@@ -408,22 +449,45 @@ class AgentRun:
             ledger = self._active.request.ledger
             check_ungated(ledger, self._turn, tool.name, tool.aliases, acts=tool.acts)
 
-    def after_model(
+    def after_model(self, text: str, calls: Sequence[str], tokens: int | None) -> None:
+        """Report a model's response. This raises nothing.
+
+        ``calls`` names the tools that it asks for, in order. ``tokens`` is the provider's count of
+        the input and the output together, if it gave one.
+        """
+        request = self._active.request
+        self._active.work(None)
+        request.count_tokens(self._turn, tokens, calls)
+        if text:
+            request.ledger.set_last_text([text])
+
+    def failed_call(
         self,
-        calls: Iterable[str],
+        name: str,
+        arguments: Any,
         *,
-        offered: Collection[str],
-        receivers: Collection[str],
+        receivers: Collection[str] | None = None,
         text: str = "",
         prefixes: tuple[str, ...] = ("transfer_to_",),
     ) -> None:
-        """Report a model's response: its ``text``, and the names of the tools that it ``calls``.
+        """Report a call that never comes to the gate: its tool doesn't exist, or it is malformed.
 
-        ``offered`` names the tools that exist, and ``receivers`` the agents that it can hand to.
-        ``prefixes`` is how this framework's transfer tools begin. One to nobody is a violation.
+        It may be part of a loop. For a tool that doesn't exist, give the ``receivers`` that the
+        agent can hand to, and the ``prefixes`` of this framework's transfer tools: it may be a
+        transfer to nobody. Give the model the `result_for` any violation that this raises.
         """
-        for name in transfers_to_nobody(calls, offered, receivers, prefixes):
-            self.hand_off(name, reachable=receivers, reason=text)
+        request = self._active.request
+        request.check()
+        nobody = None if receivers is None else transfer_to_nobody(name, receivers, prefixes)
+        if nobody is not None and receivers is not None:
+            self.hand_off(nobody, reachable=receivers, reason=text, picked=True)
+        if request.ledger.watches_tools:
+            # A name that a model made up is content, and stays out of spans and logs.
+            named = name if receivers is None else UNKNOWN
+            repeat = Repeat(self._turn.repeats, lambda: [name, _as_given(arguments)])
+            request.report(
+                count_call(request.ledger, self._turn, (named,), repeat), self._active.handle
+            )
 
     def hand_off(
         self,
@@ -433,12 +497,16 @@ class AgentRun:
         reason: str = "",
         task: str = "",
         context: Mapping[str, Any] | None = None,
+        picked: bool = False,
     ) -> None:
         """Check and count a transfer that the agent asks for, before the framework makes it.
 
         ``reachable`` names the receivers that exist. The receiver's start is not counted again.
+        ``picked`` says that a model asked for it, and that you will tell that model of a refusal.
         """
-        self._active.hand_off(Handoff(receiver, reason, task, dict(context or {})), reachable)
+        self._active.hand_off(
+            Handoff(receiver, reason, task, dict(context or {})), reachable, picked
+        )
 
     def call_tool(
         self,
@@ -449,14 +517,14 @@ class AgentRun:
         aliases: tuple[str, ...] = (),
         span: Span | None = None,
     ) -> ToolRun:
-        """Gate a call. Raises ``ToolBlocked``, whose text is for the model, or a trip.
+        """Gate a call. Give the model the `result_for` any violation that this raises.
 
         ``arguments`` is a mapping or its JSON. ``schema`` is their JSON Schema, or a function
         that gives it; without one, a condition can be fooled by a value of the wrong type.
         ``aliases`` are other names by which a rule may mean it, where the framework renames tools.
         """
         gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
-        gated.clear(_reader(arguments, schema))
+        gated.clear(_reader(arguments, schema), self._repeat(arguments))
         return ToolRun(self, gated)
 
     async def acall_tool(
@@ -470,7 +538,7 @@ class AgentRun:
     ) -> ToolRun:
         """Like `call_tool`, but waiting for an approval doesn't block the event loop."""
         gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
-        await gated.clear_async(_reader(arguments, schema))
+        await gated.clear_async(_reader(arguments, schema), self._repeat(arguments))
         return ToolRun(self, gated)
 
     def cannot_gate(self, name: str) -> None:
@@ -483,10 +551,20 @@ class AgentRun:
     def end(self, error: BaseException | None = None) -> None:
         """End the agent and its calls. Does nothing a second time."""
         for tool in self.tools[::-1]:
+            tool.failed = True  # it never finished
             tool.end(error)
         with suppress(ValueError):
             self.run.agents.remove(self)
         self._active.end(error)
+
+    def _start_model(self) -> None:
+        request = self._active.request
+        request.check()
+        request.report(request.ledger.start_model(self._turn), self._active.handle)
+        self._active.work(Activity("model", self._turn))
+
+    def _repeat(self, arguments: Any) -> Repeat:
+        return Repeat(self._turn.repeats, lambda: _as_given(arguments))
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
@@ -507,6 +585,8 @@ class ToolRun:
         self._clearance = use.clearance()
         self.passed_control = False
         """Set it before `end` if the tool turns out to be a handoff, which is no progress."""
+        self.failed = False
+        """Set it before `end` if the call didn't succeed, though no error reached you."""
         self._block: AbstractContextManager[None]
         agent.tools.append(self)
         use.request.cleared.append(self._clearance)
@@ -526,7 +606,7 @@ class ToolRun:
             # A tool that only wraps an agent is a delegation, and no progress.
             if not self.passed_control:
                 request.ledger.tool_ran(self.agent._turn.repeats)
-        self._gated.end(error)
+        self._gated.end(error, succeeded=not self.failed)
 
     def __enter__(self) -> ToolRun:
         self._block = self.inside()
@@ -542,6 +622,14 @@ def _reader(arguments: Any, schema: Schema) -> Callable[[], dict[str, Any]]:
     return lambda: from_schema(arguments, schema() if callable(schema) else schema)
 
 
+def _as_given(arguments: Any) -> Any:
+    """A model wrote them, so they are plain data, whatever the framework has made of them since."""
+    try:
+        return to_json(arguments) if isinstance(arguments, Mapping) else json.loads(arguments)
+    except (Undecidable, TypeError, ValueError, RecursionError):
+        return arguments
+
+
 def _over_current(ours: otel.Context, span: Span | None) -> otel.Context:
     """Return the current trace context, with our span and our agent's name in it."""
     merged = otel.Context({**ours, **otel.get_current(), AGENT_KEY: ours.get(AGENT_KEY)})
@@ -551,8 +639,9 @@ def _over_current(ours: otel.Context, span: Span | None) -> otel.Context:
 class _FrameworkStart(AgentStart):
     exists = True
 
-    def __init__(self, task: str, request: str, fixed: bool, said: Any) -> None:
+    def __init__(self, task: str, request: str, fixed: bool, said: Any, picked: bool) -> None:
         self.task, self.stand_in, self.fixed, self._said = task, request, fixed, said
+        self.picked = picked
 
     def said(self) -> Any:
         return self._said

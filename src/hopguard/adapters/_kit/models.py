@@ -69,25 +69,20 @@ def hosted_tool_names(spec: Mapping[str, Any]) -> list[str]:
     return list(listed or filter(None, [name]))
 
 
-def transfers_to_nobody(
-    calls: Iterable[str],
-    offered: Collection[str],
-    receivers: Collection[str],
-    prefixes: Iterable[str],
-) -> Iterator[str]:
-    """Name the receiver of each call that looks like a transfer, but to no agent that exists.
+def transfer_to_nobody(
+    call: str, receivers: Collection[str], prefixes: Iterable[str]
+) -> str | None:
+    """Name the receiver, if a tool that doesn't exist looks like a transfer to no known agent.
 
     A model that only picked the wrong tool for a real agent may try again. So may one with nobody
     to hand to, whose "transfer_to_savings" is about money.
     """
     known = set(map(_as_in_a_tool_name, receivers))
-    for call in calls:
-        for prefix in () if call in offered else prefixes:
-            if not known and "transfer" in prefix:
-                continue
-            name = call.removeprefix(prefix)
-            if name != call and name and _as_in_a_tool_name(name) not in known:
-                yield name
+    for prefix in (prefix for prefix in prefixes if known or "transfer" not in prefix):
+        name = call.removeprefix(prefix)
+        if name != call and name and _as_in_a_tool_name(name) not in known:
+            return name
+    return None
 
 
 def _as_in_a_tool_name(agent: str) -> str:

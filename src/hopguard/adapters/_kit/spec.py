@@ -90,6 +90,11 @@ class Adapter:
             signature_of(attach).bind(app, guard, **options)
         except TypeError as error:
             raise ConfigurationError(f"instrument() for a {type(app).__name__}: {error}") from None
+        if self.patches and guard._config.fallback is not None:
+            guard._config.warn_once(
+                "`fallback` applies only in guard.run, and not to a framework's app. To end a "
+                "stopped run with an answer there, set `fallback_message`."
+            )
         return attach(app, guard, **options)
 
     def install(self, default_guard: Guard | None = None) -> None:

@@ -92,17 +92,3 @@ def extend(obj: Any, mixin: type) -> None:
     kind = type(obj)
     looks = {"__module__": kind.__module__, "__doc__": kind.__doc__}
     obj.__class__ = type(kind.__name__, (mixin, kind), looks)
-
-
-def violation_in(error: BaseException | None) -> Violation | None:
-    """Find the violation that an error is, wraps, or holds as a group of errors."""
-    left, seen = [error], set()
-    while left:
-        if (error := left.pop()) is None or id(error) in seen:
-            continue
-        if isinstance(error, Violation):
-            return error
-        seen.add(id(error))
-        grouped = getattr(error, "exceptions", None)
-        left += [error.__cause__, *(grouped if isinstance(grouped, tuple) else ())]
-    return None

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from hopguard.core import errors
 from hopguard.core.constraints import Rule, canonical
+from hopguard.core.corrections import ANSWERABLE
 from hopguard.core.errors import Violation
 from hopguard.core.ledger import Ledger
 from hopguard.core.limits import HopLimits
 from hopguard.core.paths import Repeats
 from hopguard.core.policy import Policy
 from hopguard.core.turns import AgentStart, AgentTurn, Branch, CallPosition, Hop, PendingHandoff
-from hopguard.core.wire import parts
+from hopguard.core.wire import parts, tallies
 from hopguard.core.wire.parts import Data
 
 _FACTS = (
@@ -45,8 +46,11 @@ def branch_state(
 
 def save(ledger: Ledger, at: BranchState, *, pause: bool) -> Data:
     """After a ``pause`` the same agent may run again, so it keeps what its sender told it."""
+    version = tallies.version_for(ledger)
     with ledger.lock:
         return {
+            "v": version,
+            **({"options": tallies.save_options(ledger)} if version > 1 else {}),
             "text": ledger.text,
             "earlier": [turn.text for turn in ledger.restorable(at.inside or at.after)[:-1]],
             "words": {
@@ -54,7 +58,7 @@ def save(ledger: Ledger, at: BranchState, *, pause: bool) -> Data:
                 "edited": ledger.words.request.edited,
                 "withheld_from": sorted(ledger.words.withheld_from),
             },
-            "constraints": [rule.record for rule in ledger.constraints.rules],
+            "constraints": save_rules(ledger.constraints.rules, version),
             "limits": ledger.limits._asdict(),
             "total": ledger.total,
             "inside": at.inside and parts.save_turn(ledger, at.inside, message=pause),
@@ -70,6 +74,7 @@ def save_progress(ledger: Ledger, at: BranchState, *, pause: bool = False) -> Da
         "after": at.after and parts.save_turn(ledger, at.after, message=pause),
         "waiting": [parts.save_pending(ledger, pending, at.after) for pending in at.waiting],
         "repeats": parts.save_repeats(at.repeats),
+        "tallies": tallies.save(ledger, at.repeats),
         "observed": sorted(ledger.observed),
         "tripped": ledger.tripped and save_violation(ledger.tripped),
     }
@@ -88,6 +93,11 @@ def load_progress(
     return handoffs
 
 
+def save_rules(rules: Iterable[Rule], version: int) -> list[Data]:
+    """An old service can't compile a condition on ``ran``, and an observing guard mustn't fail it."""
+    return [rule.record for rule in rules if version > 1 or not rule.reads_tool_log]
+
+
 def load_rules(ledger: Ledger, records: Iterable[Data]) -> None:
     # Those that this side has too are compiled already.
     ledger.tighten([Rule(r) for r in records if canonical(r) not in ledger.constraints.keys])
@@ -98,6 +108,7 @@ def save_violation(error: Violation) -> Data:
     return {
         "type": next(known).__name__,
         "message": str(error) if len(str(error)) <= _LONGEST_MESSAGE else error.summary,
+        "outcome": error.outcome,
         **{name: getattr(error, name) for name in _FACTS},
     }
 
@@ -108,6 +119,7 @@ def load_violation(ledger: Ledger, data: Data, *, trips: bool) -> Violation:
     if not (isinstance(kind, type) and issubclass(kind, Violation)):
         kind = Violation  # one that a later release added
     error = kind(data["message"], mode=ledger.policy.mode, **{name: data[name] for name in _FACTS})
+    error.outcome = data.get("outcome", error.outcome)
     ledger.adopt(error, trips=trips)
     return error
 
@@ -129,6 +141,10 @@ class ContinuedLedger(Ledger):
         self.received = self.constraints
         self.limits = self.limits.stricter(HopLimits(*map(data["limits"].get, HopLimits._fields)))
         self.total = self.received_total = data["total"]
+        if "options" in data:
+            tallies.load_options(self, data["options"])
+        if called and data.get("answers"):
+            self.expect_answer("the caller", ANSWERABLE)
         inside = data["inside"] and parts.load_turn(self, data["inside"], CallPosition(self.root))
         self.root = _Trunk(self.root.repeats, inside if called else None)
         after = data["after"] and parts.load_turn(self, data["after"], CallPosition(self.root))
@@ -136,6 +152,7 @@ class ContinuedLedger(Ledger):
             self.root.move(start)
         self.last: AgentTurn | None = None  # of the agents that this side's own code called
         self.offered = load_progress(self, data, after, CallPosition(self.root))
+        tallies.load(self, self.root.repeats, data.get("tallies"), paused=not called)
         if data["tripped"]:
             load_violation(self, data["tripped"], trips=True)
 
@@ -174,4 +191,6 @@ class _Trunk(Branch):
         branch = super().fork(after)
         for said, count in self.repeats.said().items():
             branch.repeats.add(said, count)
+        for call, count in self.repeats.calls.said().items():
+            branch.repeats.calls.add(call, count)
         return branch

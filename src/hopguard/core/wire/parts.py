@@ -10,10 +10,11 @@ from typing import Any
 from hopguard.core import hops
 from hopguard.core.constraints import matches
 from hopguard.core.errors import ConfigurationError, quote
+from hopguard.core.gate import inherited_lists
 from hopguard.core.handoffs import fingerprint
 from hopguard.core.ledger import Ledger
+from hopguard.core.options import AgentRules, Limit
 from hopguard.core.paths import PathNode, Repeats
-from hopguard.core.policy import AgentRules, Limit
 from hopguard.core.turns import AgentTurn, Branch, CallPosition, HandoffMessage, Hop, PendingHandoff
 
 Data = dict[str, Any]
@@ -36,6 +37,7 @@ def save_turn(ledger: Ledger, turn: AgentTurn, *, message: bool = False) -> Data
         **save_node(turn.node),
         "hands_to": [] if is_fallback else _allowed(ledger, turn, "hands_to"),
         "tools": _allowed(ledger, turn, "tools"),
+        **({"inherited": inherited} if (inherited := inherited_lists(ledger, turn)) else {}),
         "request": turn.message.stand_in and ledger.asked(turn),
         "note": _save_message(ledger, told)
         if message and turn.sender and not is_fallback
@@ -47,7 +49,9 @@ def load_turn(ledger: Ledger, data: Data, position: CallPosition) -> AgentTurn:
     """Return a stand-in for an agent of the other side."""
     hands_to, tools = (None if data[k] is None else tuple(data[k]) for k in ("hands_to", "tools"))
     node = ledger.retrace(data["path"], data["depth"])
-    own = AgentRules(hands_to=hands_to, tools=tools)
+    own = AgentRules(
+        hands_to=hands_to, tools=tools, inherited=tuple(map(tuple, data.get("inherited", ())))
+    )
     turn = AgentTurn(node, position, ledger.constraints, position.branch.repeats, own)
     turn.ended = True
     turn.sender = node.previous.agent if node.previous else None

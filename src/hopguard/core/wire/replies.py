@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from hopguard.core.errors import Violation
 from hopguard.core.ledger import Ledger
 from hopguard.core.turns import CallPosition
-from hopguard.core.wire import envelope, parts
+from hopguard.core.wire import envelope, parts, tallies
 from hopguard.core.wire.envelope import BranchState, ContinuedLedger
 from hopguard.core.wire.parts import Data
 
@@ -24,15 +24,20 @@ def make(ledger: ContinuedLedger, raised: Violation | None) -> Data:
         return {
             "spent": ledger.total - ledger.received_total,
             "constraints": added,
-            "tool_ran": ledger.root.repeats.tools > 0,
+            "tool_ran": ledger.root.repeats.progress > 0,
             "taken": [i for i, pending in enumerate(ledger.offered) if pending not in left],
             "raised": envelope.save_violation(raised) if raised and not ledger.tripped else None,
             **envelope.save_progress(ledger, at),
         }
 
 
-def take(ledger: Ledger, data: Data, position: CallPosition, sent: BranchState) -> Violation | None:
-    """Take in the reply to a call made at ``position``, and return the violation that ended it."""
+def take(
+    ledger: Ledger, data: Data, position: CallPosition, sent: BranchState, counted: Data
+) -> Violation | None:
+    """Take in the reply to a call made at ``position``, and return the violation that ended it.
+
+    ``sent`` and ``counted`` are the branch and the tallies as the call took them along.
+    """
     with ledger.lock:
         # The difference, not the total: calls made side by side each started from the same one.
         ledger.catch_up(total=ledger.total + data["spent"])
@@ -48,6 +53,7 @@ def take(ledger: Ledger, data: Data, position: CallPosition, sent: BranchState) 
         before = position.branch.repeats.said()
         envelope.load_progress(ledger, data, after, position)
         _credit(ledger, position, before)
+        tallies.take_reply(ledger, position.branch.repeats, data.get("tallies"), counted)
         if saved := data["tripped"] or data["raised"]:
             error = envelope.load_violation(ledger, saved, trips=bool(data["tripped"]))
             return ledger.tripped or error

@@ -1,0 +1,151 @@
+"""What a whole request may spend, and what it has spent."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import threading
+import time
+from collections.abc import Collection, Iterator
+from typing import Literal
+
+from hopguard.core.corrections import NO_TOOL_CALLS, advise
+from hopguard.core.errors import BudgetExceeded, ConfigurationError, Violation
+from hopguard.core.turns import AgentTurn
+
+CallKind = Literal["tool_calls", "model_calls"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Budget:
+    """Bounds one request: all of its agents, branches and services together."""
+
+    tool_calls: int | None = None
+    model_calls: int | None = None
+    tokens: int | None = None
+    seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            kinds = (int, float) if name == "seconds" else int
+            is_number = isinstance(value, kinds) and not isinstance(value, bool)
+            if value is not None and not (is_number and 0 <= value < math.inf):
+                wanted = "a number" if name == "seconds" else "a whole number"
+                raise ConfigurationError(
+                    f"A budget's `{name}` must be {wanted}, 0 or more, not {value!r}."
+                )
+
+    def _stricter(self, other: Budget) -> Budget:
+        pairs = ((name, (value, vars(other)[name])) for name, value in vars(self).items())
+        least = {
+            name: min((n for n in both if n is not None), default=None) for name, both in pairs
+        }
+        return Budget(**least)
+
+
+@dataclasses.dataclass(slots=True)
+class Usage:
+    model_calls: int = 0
+    tool_calls: int = 0
+    tokens: int = 0
+
+    def add(self, other: Usage) -> None:
+        self.model_calls += other.model_calls
+        self.tool_calls += other.tool_calls
+        self.tokens += other.tokens
+
+    def beyond(self, other: Usage) -> Usage:
+        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
+        return Usage(*(max(ours - theirs, 0) for ours, theirs in pairs))
+
+
+@dataclasses.dataclass(eq=False)
+class Activity:
+    """Something that takes time: a decorated agent, a tool, a model, or a wait for an approval."""
+
+    kind: Literal["agent", "tool", "model", "approval"]
+    turn: AgentTurn | None
+
+
+class Purse:
+    """A budget, and the spending against it. Runs started for other texts share it."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.spent = Usage()
+        self._lock = threading.RLock()
+        self._activities: set[Activity] = set()
+        self._seconds = 0.0  # up to `_since`
+        self._since: float | None = time.monotonic()  # None while the clock stands still
+
+    def tighten(self, budget: Budget) -> None:
+        self.budget = self.budget._stricter(budget)
+
+    def seconds(self) -> float:
+        with self._lock:
+            return self._seconds + (0 if self._since is None else time.monotonic() - self._since)
+
+    def add(self, usage: Usage) -> None:
+        with self._lock:
+            self.spent.add(usage)
+
+    def catch_up(self, spent: Usage, seconds: float) -> None:
+        """Take in what was spent before a pause, or in another process."""
+        with self._lock:
+            self.spent.add(spent.beyond(self.spent))
+            self._seconds += max(seconds - self.seconds(), 0)
+
+    def refusal(self, kind: CallKind | None) -> Violation | None:
+        """Say why no call of this ``kind`` may start. With ``None``, why nothing more may."""
+        budget, spent, is_model = self.budget, self.spent, kind == "model_calls"
+        would_use = {
+            "seconds": 0 if budget.seconds is None else self.seconds(),
+            "tokens": spent.tokens + is_model,
+            "model_calls": spent.model_calls + is_model,
+            "tool_calls": spent.tool_calls + 1 if kind == "tool_calls" else 0,
+        }
+        for name, amount in would_use.items():
+            if (limit := getattr(budget, name)) is not None and amount > limit:
+                error = BudgetExceeded(
+                    f"The request has spent its budget of {name}={limit}. Raise "
+                    f"Budget({name}=...) if the run is healthy."
+                )
+                return advise(error, NO_TOOL_CALLS) if name == "tool_calls" else error
+        return None
+
+    def spend(self, kind: CallKind, *, anyway: bool) -> Violation | None:
+        """Check and count in one step, so that parallel branches never overspend."""
+        with self._lock:
+            refusal = self.refusal(kind)
+            if refusal is None or anyway:
+                self.spent.add(Usage(**{kind: 1}))
+            return refusal
+
+    def start(self, activity: Activity) -> Activity:
+        if self.budget.seconds is not None:
+            with self._lock:
+                self._activities.add(activity)
+                self._wind()
+        return activity
+
+    def stop(self, activity: Activity) -> None:
+        with self._lock:
+            if activity in self._activities:
+                self._activities.remove(activity)
+                self._wind()
+
+    def _wind(self) -> None:
+        """The clock stands still only while all that is going on waits for an approval."""
+        waits = [one.turn for one in self._activities if one.kind == "approval"]
+        callers = {caller for turn in waits for caller in _callers(turn)}
+        held_up: dict[str, Collection[AgentTurn | None]]
+        held_up = {"agent": {*waits, *callers}, "tool": callers, "approval": set(waits)}
+        idle = bool(waits) and all(
+            one.turn in held_up.get(one.kind, ()) for one in self._activities
+        )
+        self._seconds, self._since = self.seconds(), None if idle else time.monotonic()
+
+
+def _callers(turn: AgentTurn | None) -> Iterator[AgentTurn]:
+    while turn is not None and (turn := turn.position.branch.within) is not None:
+        yield turn

@@ -1,0 +1,100 @@
+"""Which tools a request has called: for conditions on ``ran`` and ``started``, and for loops."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from hopguard.core.constraints import matches
+from hopguard.core.corrections import advise, call_something_else
+from hopguard.core.errors import ToolLoopDetected, Violation, quote
+from hopguard.core.handoffs import fingerprint
+from hopguard.core.paths import Repeats
+from hopguard.core.turns import AgentTurn
+
+MAX_KNOWN_CALLS = 4096  # an older call is new again, so a longer cycle than this isn't seen
+_HASH_BYTES = 12
+_clock = itertools.count(1)
+
+
+def now() -> int:
+    """Return a moment, which is only good for telling which of two came first."""
+    return next(_clock)
+
+
+class ToolRules(NamedTuple):
+    max_repeats: int | None
+    repeatable: tuple[str, ...]
+    inherited: bool  # a delegate may call only what its callers may
+
+    def stricter(self, other: ToolRules) -> ToolRules:
+        """Each side knows which of its own tools poll, so both lists of those hold."""
+        repeats = (n for n in (self.max_repeats, other.max_repeats) if n is not None)
+        repeatable = tuple(dict.fromkeys((*self.repeatable, *other.repeatable)))
+        return ToolRules(min(repeats, default=None), repeatable, self.inherited or other.inherited)
+
+
+class ToolLog:
+    """It holds names and hashes, and never an argument."""
+
+    def __init__(self) -> None:
+        self.started: set[str] = set()
+        self.ran: set[str] = set()
+        self.is_whole = True  # False once tools have run of which we weren't told
+        self.known: dict[bytes, int] = {}  # each call's hash, and when it was last counted
+
+    def take_in(self, started: Iterable[str] | None, ran: Iterable[str] | None) -> None:
+        """Add the lists from before a pause or from another process. ``None`` means lost."""
+        self.started.update(started or ())
+        self.ran.update(ran or ())
+        self.is_whole = self.is_whole and started is not None and ran is not None
+
+    def remember(self, call: bytes, moment: int = 0) -> None:
+        self.known.pop(call, None)
+        self.known[call] = moment
+        if len(self.known) > MAX_KNOWN_CALLS:
+            del self.known[next(iter(self.known))]
+
+    def count(
+        self,
+        rules: ToolRules,
+        turn: AgentTurn | None,
+        branch: Repeats,
+        names: Sequence[str],
+        arguments: Any,
+        made_at: int | None,
+    ) -> Violation | None:
+        """Count one call, and return the loop that it would continue.
+
+        ``made_at`` is when it was asked for, if that was some time before it came to the gate.
+        """
+        if rules.max_repeats is None or any(matches(name, rules.repeatable) for name in names):
+            return None
+        model_turn = turn.model_turn if turn else None
+        # A model's calls are its agent's, whichever task or thread runs each of them.
+        counts = (turn.repeats if turn and model_turn else branch).calls
+        call = (fingerprint([names[0], arguments]) or b"")[:_HASH_BYTES]
+        if call not in self.known:
+            counts.progressed()
+        if not call:
+            return None
+        key = turn.agent if turn else "", call
+        if model_turn is not None:
+            beside = call in model_turn.calls
+            if len(model_turn.calls) < MAX_KNOWN_CALLS:
+                model_turn.calls.add(call)
+        else:
+            beside = made_at is not None and made_at < self.known.get(call, 0)
+        if not (beside and counts.count(key)):
+            counts.add(key, 1)
+            self.remember(call, now())
+        if counts.count(key) <= rules.max_repeats:
+            return None
+        loop = ToolLoopDetected(
+            f"{quote(turn.agent) if turn else 'This code'} is in a loop: it has already made the "
+            f"very same call of {quote(names[0])} max_tool_repeats={rules.max_repeats} times, with "
+            "no new call in between. If that tool polls, add it to Guard(repeatable=[...]).",
+            tool=names[0],
+        )
+        return advise(loop, call_something_else(names[0]))

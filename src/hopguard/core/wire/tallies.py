@@ -1,0 +1,90 @@
+"""A request's corrections, spending and tool calls as plain data, for a pause or another process."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from typing import Any
+
+from hopguard.core.budget import Budget, Usage
+from hopguard.core.ledger import Ledger
+from hopguard.core.paths import Repeats
+from hopguard.core.tool_log import ToolRules
+from hopguard.core.wire.parts import Data
+
+# So that they fit in a header. A longer list of tools counts as lost.
+_MOST_TOOLS = 100
+_LATEST_CALLS = 16
+
+
+def version_for(ledger: Ledger) -> int:
+    """An old service refuses version 2, so that is written only for what version 1 would lose."""
+    needs = ledger.watches_tools or ledger.constraints.reads_tool_log
+    return 2 if needs and ledger.policy.mode == "enforce" else 1
+
+
+def save_options(ledger: Ledger) -> Data:
+    rules = ledger.tool_rules
+    return {
+        "budget": ledger.purse and dataclasses.asdict(ledger.purse.budget),
+        "max_tool_repeats": rules.max_repeats,
+        "repeatable": list(rules.repeatable),
+        "inherit_tools": rules.inherited,
+    }
+
+
+def load_options(ledger: Ledger, data: Data) -> None:
+    rules = ToolRules(data["max_tool_repeats"], tuple(data["repeatable"]), data["inherit_tools"])
+    ledger.restrict(rules, data["budget"] and Budget(**data["budget"]))
+
+
+def save(ledger: Ledger, repeats: Repeats, *, whole: bool = False) -> Data:
+    """With ``whole`` no list of tools is too long, since it stays in this process."""
+    log, purse = ledger.tool_log, ledger.purse
+    fits = log.is_whole and (whole or len(log.started) <= _MOST_TOOLS)
+    data: Data = {
+        "corrections": ledger.corrections,
+        "usage": dataclasses.astuple(ledger.usage),
+        "started": sorted(log.started) if fits else None,
+        "ran": sorted(log.ran) if fits else None,
+    }
+    if purse is not None:
+        spent = dataclasses.astuple(purse.spent)
+        data["spent"] = {"usage": spent, "seconds": purse.seconds(), "at": time.time()}
+    if ledger.tool_rules.max_repeats:
+        counts: list[tuple[Any, int]] = list(repeats.calls.said().items())[-_LATEST_CALLS:]
+        data["known"] = [call.hex() for call in list(log.known)[-_LATEST_CALLS:]]
+        data["calls"] = [[agent, call.hex(), count] for (agent, call), count in counts]
+    return data
+
+
+def load(ledger: Ledger, repeats: Repeats, data: Data | None, *, paused: bool) -> None:
+    """Carry on from ``data``. Unless the request was ``paused``, the time since then counts too."""
+    if data is None:
+        return ledger.tool_log.take_in(None, None)
+    ledger.catch_up(corrections=data["corrections"], usage=Usage(*data["usage"]))
+    if ledger.purse is not None:
+        spent = data.get("spent") or {"usage": data["usage"], "seconds": 0, "at": time.time()}
+        waited = 0 if paused else max(time.time() - spent["at"], 0)
+        ledger.purse.catch_up(Usage(*spent["usage"]), spent["seconds"] + waited)
+    _load_calls(ledger, repeats, data)
+
+
+def take_reply(ledger: Ledger, repeats: Repeats, data: Data | None, sent: Data) -> None:
+    """Add the difference, not the total: calls made side by side each started from the same one."""
+    if data is None:
+        return ledger.tool_log.take_in(None, None)
+    ledger.add_usage(Usage(*data["usage"]).beyond(Usage(*sent["usage"])))
+    ledger.catch_up(corrections=ledger.corrections + data["corrections"] - sent["corrections"])
+    if any(bytes.fromhex(call) not in ledger.tool_log.known for call in data.get("known", ())):
+        repeats.calls.progressed()
+    _load_calls(ledger, repeats, data)
+
+
+def _load_calls(ledger: Ledger, repeats: Repeats, data: Data) -> None:
+    ledger.tool_log.take_in(data["started"], data["ran"])
+    for call in data.get("known", ()):
+        ledger.tool_log.remember(bytes.fromhex(call))
+    for agent, call, count in data.get("calls", ()):
+        key = agent, bytes.fromhex(call)
+        repeats.calls.add(key, max(count - repeats.calls.count(key), 0))
