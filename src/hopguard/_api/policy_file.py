@@ -151,7 +151,8 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{key}: {problem['msg']}"
     table: type[BaseModel] = PolicyFile
     if len(where) > 1:
-        table = {"agents": AgentTable, "budget": BudgetTable}.get(str(where[0]), Constraint)
+        tables: dict[object, type[BaseModel]] = {"agents": AgentTable, "budget": BudgetTable}
+        table = tables.get(where[0], Constraint)
     if where[-1] in PolicyFile.model_fields:
         return f"{key}: unknown key (move it above the first [table])"
     if closest := difflib.get_close_matches(str(where[-1]), table.model_fields, n=1):

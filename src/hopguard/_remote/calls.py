@@ -205,7 +205,7 @@ class IncomingCall:
         return IncomingCall(self.request.config, opened, self._header)
 
     def _as_it_came(self) -> Data:
-        """No hop has been spent, but new constraints stay, and so do calls that were really made."""
+        """No hop has been spent, but new constraints stay, and so do calls that were made."""
         data = self._opened.data
         version = max(data["v"], tallies.version_for(self.ledger))
         spent = tallies.save(self.ledger, self.ledger.root.repeats)

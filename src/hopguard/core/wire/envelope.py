@@ -94,7 +94,7 @@ def load_progress(
 
 
 def save_rules(rules: Iterable[Rule], version: int) -> list[Data]:
-    """An old service can't compile a condition on ``ran``, and an observing guard mustn't fail it."""
+    """An old service can't compile a condition on ``ran``, and observing mustn't fail it."""
     return [rule.record for rule in rules if version > 1 or not rule.reads_tool_log]
 
 

@@ -1,4 +1,4 @@
-"""A request's corrections, spending and tool calls as plain data, for a pause or another process."""
+"""A request's corrections, spending and tool calls as plain data, for a pause or a service."""
 
 from __future__ import annotations
 
