@@ -14,7 +14,7 @@ from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 from hopguard.telemetry import _names as names
 
 MAX_EDGES = 1000  # label sets past this many name their agents "other"
-MAX_BLOCKS = 200  # the same for pairs of a blocked tool and its constraint
+MAX_BLOCKS = 200  # the same for pairs of a blocked or looping tool and its constraint
 _HOPS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 15, 20, 30, 50, 100)
 _SHARES = (0.25, 0.5, 0.75, 0.9, 1)
 

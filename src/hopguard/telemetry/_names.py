@@ -39,6 +39,9 @@ CONSTRAINT = "hopguard.constraint"  # a span with a violation: the IDs concerned
 APPROVAL = "hopguard.approval"  # tool span: approved, refused, timeout, error or no_approver
 TOTAL_HOPS = "hopguard.hops"  # workflow span: what counted against max_total_hops
 DEPTH = "hopguard.depth"  # workflow span: the most that counted against max_hops
+LAST_ANSWER = "hopguard.last_answer"  # workflow span: it ended in fallback_message; only when true
+# Workflow span: a run in another task that did not join the request around it. Set only when true.
+SEPARATE = "hopguard.separate"
 
 # Recorded only when the user opts in through CAPTURE_CONTENT.
 CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -53,6 +56,6 @@ LAST_VIOLATION = "hopguard.violation.last_time"
 REQUEST_HOPS = "hopguard.request.hops"
 LIMIT_USED = "hopguard.request.limit_used"
 
-UNKNOWN = "unknown"  # a receiver that doesn't exist
+UNKNOWN = "unknown"  # a receiver or a tool that doesn't exist
 NOBODY = "none"  # a metric label with no agent to name
 OVERFLOW = "other"  # a metric label past the bound on label sets

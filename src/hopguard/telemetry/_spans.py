@@ -11,7 +11,7 @@ from opentelemetry.context import Context, create_key, set_value
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider, set_span_in_context
 
-from hopguard.core.errors import ToolBlocked, UnknownReceiver, Violation
+from hopguard.core.errors import ToolBlocked, ToolLoopDetected, UnknownReceiver, Violation
 from hopguard.core.ledger import Ledger
 from hopguard.core.paths import SHOWN, PathNode
 from hopguard.core.turns import AgentTurn, Hop
@@ -96,6 +96,8 @@ class RequestRecorder:
             self._common[names.CONVERSATION_ID] = conversation_id
         self._unknown: set[str] = set()
         self._ping_pong = False
+        self._blocked: set[str | None] = set()
+        self._on_workflow: Violation | None = None  # one that no other span shows
         # A handoff's span goes under its sender's, even if the sender has ended by then.
         self._parents: WeakKeyDictionary[AgentTurn, Context] = WeakKeyDictionary()
         self._provider = override or providers.tracers
@@ -123,15 +125,20 @@ class RequestRecorder:
             f"{names.INVOKE_WORKFLOW} {self._guard}", attributes, parent, lent
         )
 
-    def close(self, error: BaseException | None) -> None:
+    def mark_separate(self) -> None:
+        """This run did not join the request around it, since it may be serving another user."""
+        if self.workflow is not None:
+            self.workflow.set(names.SEPARATE, True)
+
+    def close(self, error: BaseException | None, answered: bool = False) -> None:
         ledger = self._ledger
         if handle := self.workflow:
-            worst = ledger.tripped or min(
+            first = min(
                 ledger.violations,
                 key=lambda v: (v.outcome == "corrected", isinstance(v, ToolBlocked)),
                 default=None,
             )
-            if worst is not None:
+            if worst := ledger.tripped or self._on_workflow or first:
                 handle.update({names.VIOLATION: worst.rule, names.OUTCOME: worst.outcome})
             if ledger.tripped is not None and ledger.tripped.path:
                 handle.set(names.PATH, self._show(ledger.tripped.path))
@@ -139,6 +146,8 @@ class RequestRecorder:
                 handle.set(names.PATH, self._path(ledger.longest))
             if self._ping_pong:
                 handle.set(names.PING_PONG, True)
+            if answered:
+                handle.set(names.LAST_ANSWER, True)
             handle.set(names.TOTAL_HOPS, ledger.total)
             handle.set(names.DEPTH, ledger.depth)
             usage = ledger.usage
@@ -187,6 +196,8 @@ class RequestRecorder:
         sender, receiver = hop.sender.agent, hop.node.agent
         if not hop.known and receiver != sender:
             self._unknown.add(receiver)
+        elif hop.known and self._unknown:
+            self._unknown.discard(receiver)  # some other agent had no way to hand to it
         if self.tracer is None:
             return None
         sender, parent = self._label(sender), self._parents.get(hop.sender)
@@ -233,6 +244,8 @@ class RequestRecorder:
 
     def violation(self, violation: Violation, handle: SpanHandle | None) -> None:
         if handle is not None:
+            if handle is self.workflow:
+                self._on_workflow = violation
             handle.set(names.VIOLATION, violation.rule)
             handle.set(names.MODE, violation.mode)
             handle.set(names.OUTCOME, violation.outcome)
@@ -247,9 +260,9 @@ class RequestRecorder:
                 names.UNKNOWN if unknown else self._label(violation.receiver),
             )
             facts = {"rule": violation.rule, "mode": violation.mode, "outcome": violation.outcome}
-            if isinstance(violation, ToolBlocked):
+            if isinstance(violation, (ToolBlocked, ToolLoopDetected)):
                 facts |= {
-                    "tool": violation.tool or "",
+                    "tool": self._tool_label(violation),
                     "constraint": ",".join(violation.constraint_ids) or names.NOBODY,
                 }
             self._measure(self._metrics.violation, *edge, facts)
@@ -267,6 +280,14 @@ class RequestRecorder:
         if agent is None:
             return names.NOBODY
         return names.UNKNOWN if agent in self._unknown else agent
+
+    def _tool_label(self, violation: Violation) -> str:
+        """Only a tool that has come to the gate is known to exist. A model may make up others."""
+        tool = violation.tool
+        if isinstance(violation, ToolBlocked):
+            self._blocked.add(tool)
+        exists = tool in self._blocked or tool in self._ledger.tool_log.started
+        return tool if tool and exists else names.UNKNOWN
 
     def _path(self, node: PathNode) -> str:
         return self._show(node.names(SHOWN)) if self._unknown else node.show()

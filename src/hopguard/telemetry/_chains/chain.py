@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from hopguard.core import errors
+from hopguard.core.corrections import ANSWERABLE
 from hopguard.telemetry import _names as names
 
 SCOPE = "hopguard"
@@ -15,6 +16,7 @@ GUARD_ERRORS = frozenset(
     for name, value in vars(errors).items()
     if isinstance(value, type) and issubclass(value, errors.Violation)
 )
+TOOL_RULES = ("tool_blocked", "tool_not_allowed")  # they refuse one call, and end no request
 
 SpanKey = tuple[str, str]  # trace ID, span ID
 Kind = Literal["request", "agent", "handoff", "tool"]
@@ -25,6 +27,12 @@ _KINDS: dict[str, tuple[Kind, str]] = {
     names.HANDOFF: ("handoff", names.RECEIVER),
     names.EXECUTE_TOOL: ("tool", names.TOOL_NAME),
 }
+
+
+class Spending(NamedTuple):
+    model_calls: int
+    tool_calls: int
+    tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +54,7 @@ class Step:
     would_add_words: bool = field(default=False, compare=False)
     approval: str = ""
     violation: str = ""
+    outcome: str = ""  # of the violation
     constraints: tuple[str, ...] = ()
     observed: bool = False
     failed: bool = False
@@ -53,11 +62,14 @@ class Step:
     path: str = ""
     hops: int = 0
     depth: int = 0
+    spent: Spending | None = field(default=None, compare=False)  # None if the span doesn't say
+    last_answer: bool = False
+    separate: bool = False
 
     @property
     def refused(self) -> bool:
         """Whether the guard stopped this step, as opposed to only recording it."""
-        return bool(self.violation) and not self.observed
+        return self.outcome not in ("", "observed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,18 +111,31 @@ class Chain:
 
     @property
     def violations(self) -> list[Step]:
-        """The steps that broke a rule, and the request for a rule that none of them names."""
+        """The steps that broke a rule, and the request for a rule or a stop that none shows."""
         found = [step for _, step in self.outline if step.violation]
-        if self.request and self.request.violation not in ("", *(s.violation for s in found)):
-            found.append(self.request)
+        if (request := self.request) and request.violation:
+            shown = {step.outcome for step in found if step.violation == request.violation}
+            stops = request.outcome in ("stopped", "fallback")
+            if not shown or (stops and request.outcome not in shown):
+                found.append(request)
         return found
 
     @property
-    def outcome(self) -> Literal["finished", "stopped", "failed", "incomplete"]:
-        """How the request ended: `stopped` by the guard, or `failed` with an error of its own."""
+    def limit_hit(self) -> str:
+        """The first rule against loops that it broke: a limit on hops, repeats or spending."""
+        return next((s.violation for s in self.violations if s.violation in ANSWERABLE), "")
+
+    @property
+    def outcome(self) -> Literal["finished", "stopped", "last_answer", "failed", "incomplete"]:
+        """How the request ended: `stopped` by the guard, or `failed` with an error of its own.
+
+        `last_answer` is a stop that ended in the guard's `fallback_message`.
+        """
         if self.request is None:
             outside = any(s.refused and s.violation == "no_request" for s in self.violations)
             return "stopped" if outside else "incomplete"
+        if self.request.last_answer:
+            return "last_answer"
         if not self.request.failed:
             return "finished"
         return "stopped" if self.request.error in GUARD_ERRORS else "failed"
@@ -140,6 +165,10 @@ def read_step(scope: str, attributes: Mapping[str, object], failed: bool) -> Ste
             raise ValueError(f"{key} is {value[:40]!r}, not a count")
         return int(value)
 
+    rule, observed = text(names.VIOLATION), text(names.MODE) == "observe"
+    # The spans of an older hopguard have no outcome.
+    usual = "observed" if observed else "blocked" if rule in TOOL_RULES else "stopped"
+    used = names.MODEL_CALLS, names.TOOL_CALLS, names.TOKENS
     return Step(
         kind=kind,
         name=text(name_key),
@@ -153,12 +182,16 @@ def read_step(scope: str, attributes: Mapping[str, object], failed: bool) -> Ste
         would_add=count(names.WOULD_ADD) if names.WOULD_ADD in attributes else None,
         would_add_words=flag(names.WOULD_ADD_WORDS),
         approval=text(names.APPROVAL),
-        violation=text(names.VIOLATION),
+        violation=rule,
+        outcome=(text(names.OUTCOME) or usual) if rule else "",
         constraints=tuple(filter(None, text(names.CONSTRAINT).split(","))),
-        observed=text(names.MODE) == "observe",
+        observed=observed,
         failed=failed,
         error=text(names.ERROR_TYPE),
         path=text(names.PATH),
         hops=count(names.TOTAL_HOPS),
         depth=count(names.DEPTH),
+        spent=Spending(*map(count, used)) if names.TOOL_CALLS in attributes else None,
+        last_answer=flag(names.LAST_ANSWER),
+        separate=flag(names.SEPARATE),
     )

@@ -17,6 +17,7 @@ LONGEST_TEXT = 400
 DEEPEST_LEVEL = 8  # below this, steps are not indented further, so that they fit a terminal
 
 _OUTCOME_STYLES = {"finished": "green", "stopped": "bold red", "failed": "red"}
+_VERDICTS = {"corrected": ("CORRECTED", "bold yellow"), "observed": ("OBSERVED", "yellow")}
 _APPROVALS = {
     "approved": "approved",
     "refused": "approval refused",
@@ -78,6 +79,8 @@ def draw(chain: Chain, *, ends: int | None = None) -> Tree:
         del parents[level + 1 :]
         parents += parents[-1:] * (level + 1 - len(parents))  # its own parent was left out
         parents.append(parents[-1].add(label))
+    if cost := _cost(chain):
+        parents[0].add(Text(f"used {cost}", "dim"))
     return parents[0]
 
 
@@ -95,6 +98,13 @@ def _rows(chain: Chain, ends: int | None) -> Iterator[tuple[int, Step] | None]:
         yield None if number in middle and not step.violation else (level, step)
 
 
+def _cost(chain: Chain) -> str:
+    """What a request that ran into a limit had used."""
+    spent = chain.request.spent if chain.request and chain.limit_hit else None
+    amounts = zip(spent or (), ("model call", "tool call", "token"), strict=False)
+    return ", ".join(counted(number, noun) for number, noun in amounts if number)
+
+
 def _words(parts: Iterator[Text]) -> Text:
     return Text("  ").join(part for part in parts if part)
 
@@ -103,7 +113,8 @@ def _headline(chain: Chain) -> Text:
     def parts() -> Iterator[Text]:
         path = chain.path or ("no agent" if chain.request else "no request")
         yield shown(f"{chain.guard}: {path}" if chain.guard else path, "bold")
-        ending = Text(chain.outcome, _OUTCOME_STYLES.get(chain.outcome, "yellow"))
+        said = "stopped with a last answer" if chain.outcome == "last_answer" else chain.outcome
+        ending = Text(said, _OUTCOME_STYLES.get(chain.outcome, "yellow"))
         if request := chain.request:
             if chain.outcome == "failed" and request.error:
                 ending += shown(f" with {request.error}")
@@ -111,6 +122,8 @@ def _headline(chain: Chain) -> Text:
         yield ending
         if chain.request and chain.request in chain.violations:
             yield _verdict(chain.request)
+        if chain.request and chain.request.separate:
+            yield Text("separate request", "dim")
 
     return _words(parts())
 
@@ -122,6 +135,8 @@ def _describe(step: Step) -> Iterator[Text]:
             yield Text(f"request {step.verbatim}", "yellow")
         elif step.verbatim == "withheld":  # the app asked for that, so it is no warning
             yield Text("request withheld", "dim")
+        if step.violation in ("tool_loop", "budget"):  # the agent ran, and its call has no span
+            yield Text("makes a call")
     elif step.kind == "handoff":
         verb = "delegates to " if step.delegation else "hands to "
         yield Text.assemble(verb, shown(step.name or "the next agent", "cyan"))
@@ -142,8 +157,5 @@ def _describe(step: Step) -> Iterator[Text]:
 
 def _verdict(step: Step) -> Text:
     rule = step.violation + (f" ({', '.join(step.constraints)})" if step.constraints else "")
-    return (
-        shown(f"REFUSED {rule}", "bold red")
-        if step.refused
-        else shown(f"OBSERVED {rule}", "yellow")
-    )
+    word, style = _VERDICTS.get(step.outcome, ("REFUSED", "bold red"))
+    return shown(f"{word} {rule}", style)
