@@ -12,24 +12,47 @@ groups:
       # The age of each violation of the last five minutes, whether or not its process still runs.
       - record: hopguard:recent_violation:age_seconds
         expr: |
-          time() - max by (job, service_name, guard, sender, receiver, rule, mode) (
+          time() - max by (job, service_name, guard, sender, receiver, rule, mode, outcome, tool, constraint) (
             max_over_time(hopguard_violation_last_time_seconds[5m])
           ) < 300
 
       - alert: HopguardHopLimitExceeded
         expr: hopguard:recent_violation:age_seconds{rule=~"hop_limit|ping_pong"}
+        # An older hopguard sends no outcome. Its violations are critical, unless only observed.
         labels: &severity
-          severity: '{{ if eq $labels.mode "observe" }}warning{{ else }}critical{{ end }}'
+          severity: >-
+            {{ if or (eq $labels.outcome "corrected" "fallback" "observed") (eq $labels.mode "observe") -}}
+            warning{{ else }}critical{{ end }}
         annotations:
           summary: &summary >-
             {{ $labels.rule }} in guard {{ $labels.guard }}:
             {{ $labels.sender }}{{ if ne $labels.receiver "none" }} -> {{ $labels.receiver }}{{ end }}
-            {{- if eq $labels.mode "observe" }} (observed, not stopped){{ end }}
+            {{- if $labels.tool }} calls {{ $labels.tool }}{{ end }}
+            {{- if and $labels.constraint (ne $labels.constraint "none") }}, against constraint {{ $labels.constraint }}{{ end }}
+            {{- if eq $labels.mode "observe" }} (observed, not stopped)
+            {{- else if eq $labels.outcome "corrected" }} (corrected, not stopped)
+            {{- else if eq $labels.outcome "fallback" }} (stopped, with a fallback){{ end }}
           description: A request ran out of hops, or two agents kept repeating themselves.
           jaeger_url: &search >-
             http://localhost:16686/search?lookback=2d&service=
             {{- or $labels.service_name (reReplaceAll "^.*/" "" $labels.job) | urlquery }}&tags=
             {{- printf `{"hopguard.violation":%q,"gen_ai.workflow.name":%q}` $labels.rule $labels.guard | urlquery }}
+
+      - alert: HopguardToolLoop
+        expr: hopguard:recent_violation:age_seconds{rule="tool_loop"}
+        labels: *severity
+        annotations:
+          summary: *summary
+          description: An agent kept making the very same tool call.
+          jaeger_url: *search
+
+      - alert: HopguardBudgetExceeded
+        expr: hopguard:recent_violation:age_seconds{rule="budget"}
+        labels: *severity
+        annotations:
+          summary: *summary
+          description: A request ran out of tool calls, model calls, tokens or time.
+          jaeger_url: *search
 
       - alert: HopguardTampering
         expr: hopguard:recent_violation:age_seconds{rule=~"request_altered|constraint_dropped|constraint_altered|envelope_rejected"}
@@ -59,7 +82,7 @@ groups:
         expr: |
           hopguard:recent_violation:age_seconds{
             rule!~"hop_limit|ping_pong|request_altered|constraint_dropped|constraint_altered",
-            rule!~"tool_blocked|tool_not_allowed|unknown_receiver|envelope_rejected"
+            rule!~"tool_blocked|tool_not_allowed|unknown_receiver|envelope_rejected|tool_loop|budget"
           }
         labels: *severity
         annotations:

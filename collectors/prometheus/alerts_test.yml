@@ -55,7 +55,7 @@ tests:
     alert_rule_test:
       - {eval_time: 11m, alertname: HopguardHopLimitExceeded, exp_alerts: *page}
 
-  - name: observe mode is a warning
+  - name: observe mode is a warning, from an older hopguard that sends no outcome too
     interval: 1m
     input_series:
       - series: hopguard_violation_last_time_seconds{job="shop",instance="a",guard="support",sender="billing",receiver="triage",rule="hop_limit",mode="observe"}
@@ -116,6 +116,102 @@ tests:
           - {labels: '{alertname="HopguardOtherViolation",rule="route_refused"}', value: 1}
           - {labels: '{alertname="HopguardOtherViolation",rule="new_rule"}', value: 1}
       - {expr: ALERTS, eval_time: 6m, exp_samples: []}
+
+  - name: a corrected tool loop warns, and its first stop then pages
+    interval: 1m
+    input_series:
+      - series: hopguard_violation_last_time_seconds{job="shop",guard="support",sender="billing",receiver="none",mode="enforce",rule="tool_loop",outcome="corrected",tool="search",constraint="none"}
+        values: _x10 600x20
+      - series: hopguard_violation_last_time_seconds{job="shop",guard="support",sender="billing",receiver="none",mode="enforce",rule="tool_loop",outcome="stopped",tool="search",constraint="none"}
+        values: _x12 720x18
+    alert_rule_test:
+      - {eval_time: 9m, alertname: HopguardToolLoop, exp_alerts: []}
+      - eval_time: 10m
+        alertname: HopguardToolLoop
+        exp_alerts:
+          - &corrected
+            exp_labels: {severity: warning, job: shop, guard: support, sender: billing, receiver: none, mode: enforce, rule: tool_loop, outcome: corrected, tool: search, constraint: none}
+            exp_annotations:
+              summary: "tool_loop in guard support: billing calls search (corrected, not stopped)"
+              description: &loop An agent kept making the very same tool call.
+              jaeger_url: &loop_link http://localhost:16686/search?lookback=2d&service=shop&tags=%7B%22hopguard.violation%22%3A%22tool_loop%22%2C%22gen_ai.workflow.name%22%3A%22support%22%7D
+      - eval_time: 12m
+        alertname: HopguardToolLoop
+        exp_alerts:
+          - *corrected
+          - exp_labels: {severity: critical, job: shop, guard: support, sender: billing, receiver: none, mode: enforce, rule: tool_loop, outcome: stopped, tool: search, constraint: none}
+            exp_annotations:
+              summary: "tool_loop in guard support: billing calls search"
+              description: *loop
+              jaeger_url: *loop_link
+      - {eval_time: 17m, alertname: HopguardToolLoop, exp_alerts: []}
+
+  - name: a spent budget that ends in a last answer warns
+    interval: 1m
+    input_series:
+      - series: hopguard_violation_last_time_seconds{job="shop",guard="support",sender="billing",receiver="none",mode="enforce",rule="budget",outcome="fallback"}
+        values: _x10 600x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: HopguardBudgetExceeded, exp_alerts: []}
+      - eval_time: 10m
+        alertname: HopguardBudgetExceeded
+        exp_alerts:
+          - exp_labels: {severity: warning, job: shop, guard: support, sender: billing, receiver: none, mode: enforce, rule: budget, outcome: fallback}
+            exp_annotations:
+              summary: "budget in guard support: billing (stopped, with a fallback)"
+              description: A request ran out of tool calls, model calls, tokens or time.
+              jaeger_url: http://localhost:16686/search?lookback=2d&service=shop&tags=%7B%22hopguard.violation%22%3A%22budget%22%2C%22gen_ai.workflow.name%22%3A%22support%22%7D
+      - {eval_time: 15m, alertname: HopguardBudgetExceeded, exp_alerts: []}
+
+  - name: each blocked tool has its own alert, which names it and any constraint
+    interval: 1m
+    input_series:
+      - series: hopguard_violation_last_time_seconds{job="shop",guard="support",sender="billing",receiver="none",mode="enforce",rule="tool_blocked",outcome="blocked",tool="erase",constraint="C1"}
+        values: 0x5
+      - series: hopguard_violation_last_time_seconds{job="shop",guard="support",sender="billing",receiver="none",mode="enforce",rule="tool_not_allowed",outcome="blocked",tool="refund",constraint="none"}
+        values: 0x5
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: HopguardToolBlocked
+        exp_alerts:
+          - exp_labels: {severity: critical, job: shop, guard: support, sender: billing, receiver: none, mode: enforce, rule: tool_blocked, outcome: blocked, tool: erase, constraint: C1}
+            exp_annotations:
+              summary: "tool_blocked in guard support: billing calls erase, against constraint C1"
+              description: &blocked An agent called a tool that it may not use.
+              jaeger_url: http://localhost:16686/search?lookback=2d&service=shop&tags=%7B%22hopguard.violation%22%3A%22tool_blocked%22%2C%22gen_ai.workflow.name%22%3A%22support%22%7D
+          - exp_labels: {severity: critical, job: shop, guard: support, sender: billing, receiver: none, mode: enforce, rule: tool_not_allowed, outcome: blocked, tool: refund, constraint: none}
+            exp_annotations:
+              summary: "tool_not_allowed in guard support: billing calls refund"
+              description: *blocked
+              jaeger_url: http://localhost:16686/search?lookback=2d&service=shop&tags=%7B%22hopguard.violation%22%3A%22tool_not_allowed%22%2C%22gen_ai.workflow.name%22%3A%22support%22%7D
+
+  - name: only three outcomes are warnings, and a missing or a later one is critical
+    interval: 1m
+    input_series:
+      - {series: 'hopguard_violation_last_time_seconds{job="shop",rule="hop_limit",mode="enforce",outcome="corrected"}', values: 0x9}
+      - {series: 'hopguard_violation_last_time_seconds{job="shop",rule="ping_pong",mode="enforce",outcome="fallback"}', values: 0x9}
+      - {series: 'hopguard_violation_last_time_seconds{job="shop",rule="unknown_receiver",mode="enforce",outcome="corrected"}', values: 0x9}
+      - {series: 'hopguard_violation_last_time_seconds{job="shop",rule="route_refused",mode="enforce",outcome="corrected"}', values: 0x9}
+      - {series: 'hopguard_violation_last_time_seconds{job="shop",rule="request_altered",mode="observe",outcome="observed"}', values: 0x9}
+      - {series: 'hopguard_violation_last_time_seconds{job="shop",rule="tool_blocked",mode="observe",outcome="observed"}', values: 0x9}
+      - {series: 'hopguard_violation_last_time_seconds{job="shop",rule="tool_blocked",mode="enforce",outcome="blocked"}', values: 0x9}
+      - {series: 'hopguard_violation_last_time_seconds{job="shop",rule="budget",mode="enforce",outcome="stopped"}', values: 0x9}
+      - {series: 'hopguard_violation_last_time_seconds{job="shop",rule="budget",mode="enforce",outcome="new_outcome"}', values: 0x9}
+      - {series: 'hopguard_violation_last_time_seconds{job="shop",rule="tool_loop",mode="enforce"}', values: 0x9}
+    promql_expr_test:
+      - expr: count by (alertname, outcome, severity) (ALERTS{alertstate="firing"})
+        eval_time: 1m
+        exp_samples:
+          - {labels: '{alertname="HopguardHopLimitExceeded",outcome="corrected",severity="warning"}', value: 1}
+          - {labels: '{alertname="HopguardHopLimitExceeded",outcome="fallback",severity="warning"}', value: 1}
+          - {labels: '{alertname="HopguardUnknownReceiver",outcome="corrected",severity="warning"}', value: 1}
+          - {labels: '{alertname="HopguardOtherViolation",outcome="corrected",severity="warning"}', value: 1}
+          - {labels: '{alertname="HopguardTampering",outcome="observed",severity="warning"}', value: 1}
+          - {labels: '{alertname="HopguardToolBlocked",outcome="observed",severity="warning"}', value: 1}
+          - {labels: '{alertname="HopguardToolBlocked",outcome="blocked",severity="critical"}', value: 1}
+          - {labels: '{alertname="HopguardBudgetExceeded",outcome="stopped",severity="critical"}', value: 1}
+          - {labels: '{alertname="HopguardBudgetExceeded",outcome="new_outcome",severity="critical"}', value: 1}
+          - {labels: '{alertname="HopguardToolLoop",severity="critical"}', value: 1}
 
   - name: requests that creep up to the limit warn, until they go back
     interval: 1m

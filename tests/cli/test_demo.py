@@ -14,6 +14,9 @@ SHOWN = {
     "A dropped constraint": ["hop 2  REFUSED constraint_dropped (C3)"],
     "An edited constraint": ["hop 2  REFUSED constraint_altered (C1)", "SHA-256"],
     "An allowed and a blocked tool": ["read_records\n", "delete_records  REFUSED tool_blocked"],
+    "A correction": ["shipping_agent  hop 1  CORRECTED unknown_receiver", "arrives tomorrow"],
+    "A tool loop": ["find_order  x4", "find_order  REFUSED tool_loop", "4,500 tokens"],
+    "A last answer": ["stopped with a last answer", "REFUSED hop_limit", 'answer  "Sorry'],
 }
 
 
@@ -34,7 +37,7 @@ def plain():
 
 
 def test_each_scene_shows_the_guard_at_work(plain):
-    _, *parts = re.split(r"^\d\. (.*)\n", plain.stdout, flags=re.M)
+    _, *parts = re.split(r"^\d+\. (.*)\n", plain.stdout, flags=re.M)
     scenes = dict(zip(parts[::2], parts[1::2], strict=True))
     assert list(scenes) == list(SHOWN)
     for title, texts in SHOWN.items():

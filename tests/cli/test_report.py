@@ -35,8 +35,8 @@ def traces(tmp_path):
 
 def without_ids(summary):
     for item in (*summary["chains"], *summary["violations"]):
-        item.update(trace_id=None, start_unix_nano=None)
-    return summary
+        item.update(trace_id=None, start_unix_nano=None, used=None)
+    return summary | {"costs": None}  # the sample is from a release that counted nothing
 
 
 def test_the_figures(traces, report):
@@ -49,8 +49,8 @@ def test_the_figures(traces, report):
         ("b", "c", 1),
     ]
     assert [tuple(v.values())[:-1] for v in found["violations"]] == [
-        ("hop_limit", "enforce", "b", "a", [], 1),
-        ("tool_blocked", "enforce", "a", "erase", ["C1"], 1),
+        ("hop_limit", "enforce", "b", "a", [], "stopped", 1),
+        ("tool_blocked", "enforce", "a", "erase", ["C1"], "blocked", 1),
     ]
     spread = [tuple(row.values()) for row in found["spread"]]
     assert spread == [(0, 1, 0), (1, 2, 1), (2, 1, 0), (3, 0, 1)]

@@ -11,15 +11,15 @@ import time
 from opentelemetry import trace
 
 import hopguard.telemetry
-from hopguard import Constraint, Guard, Handoff, Violation
+from hopguard import Budget, Constraint, Guard, Handoff, Violation
 
 SECRET = "my card is 4242-4242"
 
 
-def team(name, mode, thinking):
-    guard = Guard(
-        name=name, max_hops=4, mode=mode, constraints=[Constraint(id="C1", forbids="erase")]
-    )
+def team(name, mode, thinking, **options):
+    rules = [Constraint(id="C1", forbids="erase")]
+    limits = {"max_hops": 4, "max_tool_repeats": 2, "budget": Budget(tool_calls=5)}
+    guard = Guard(name=name, mode=mode, constraints=rules, **limits, **options)
 
     def model():
         with trace.get_tracer("model").start_as_current_span("chat"):
@@ -27,6 +27,10 @@ def team(name, mode, thinking):
 
     @guard.tool
     def erase():
+        pass
+
+    @guard.tool
+    def search(page):
         pass
 
     @guard.agent
@@ -44,6 +48,12 @@ def team(name, mode, thinking):
         if "wipe" in hopguard.current().request:
             with contextlib.suppress(PermissionError):
                 erase()
+        for page in range(9):
+            with contextlib.suppress(hopguard.ToolLoopDetected):
+                if "stuck" in hopguard.current().request:
+                    search(1)
+            if "spend" in hopguard.current().request:
+                search(page)
         return (
             Handoff(receiver="triage", task="not mine")
             if "loop" in hopguard.current().request
@@ -56,7 +66,8 @@ def team(name, mode, thinking):
 def serve(line, name):
     """The words of the line pick what the agents do, and whether the guard only observes."""
     mode = "observe" if "observe" in line else "enforce"
-    guard, erase = team(name, mode, thinking=0.2 if "slowly" in line else 0.002)
+    options = {"corrections": 1, "fallback_message": "Sorry."} if "politely" in line else {}
+    guard, erase = team(name, mode, thinking=0.2 if "slowly" in line else 0.002, **options)
     if "outside" in line:
         try:
             erase()

@@ -2,12 +2,14 @@
 
 import json
 import re
+import sys
 import time
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.observability import servers
+from tests.pages import run
 
 UNSAMPLED = {"OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0"}
 
@@ -59,6 +61,7 @@ def test_one_violation_in_a_new_process_pages_within_15_seconds(stack, received)
         "receiver": "billing",
         "rule": "hop_limit",
         "mode": "enforce",
+        "outcome": "stopped",
     }
     assert alert["annotations"]["summary"] == "hop_limit in guard support: triage -> billing"
     assert "first" not in (servers.get(f"{stack.jaeger}/api/services")["data"] or [])
@@ -90,7 +93,9 @@ def test_each_kind_of_violation_raises_its_alert(stack, received):
     }
     assert seen == {
         ("HopguardTampering", "/page"): "request_altered in guard support: triage -> billing",
-        ("HopguardToolBlocked", "/page"): "tool_blocked in guard support: billing",
+        ("HopguardToolBlocked", "/page"): (
+            "tool_blocked in guard support: billing calls erase, against constraint C1"
+        ),
         (
             "HopguardUnknownReceiver",
             "/page",
@@ -100,6 +105,45 @@ def test_each_kind_of_violation_raises_its_alert(stack, received):
             "hop_limit in guard support: triage -> billing (observed, not stopped)"
         ),
     }
+
+
+def test_loops_and_budgets_page_unless_they_end_well(stack, received):
+    with servers.app(stack.variables, service_name="endings") as ask:
+        traces = {line: ask(line)["trace_id"] for line in ("stuck", "stuck politely", "spend")}
+        ask("observe it spend")
+        servers.eventually(lambda: len({a["fingerprint"] for a in received("endings")}) >= 5)
+    seen = {
+        (alert["labels"]["alertname"], alert["path"], alert["annotations"]["summary"])
+        for alert in received("endings")
+    }
+    loop = "tool_loop in guard support: billing calls search"
+    budget = "budget in guard support: billing"
+    assert seen == {
+        ("HopguardToolLoop", "/page", loop),
+        ("HopguardToolLoop", "/ticket", f"{loop} (corrected, not stopped)"),
+        ("HopguardToolLoop", "/ticket", f"{loop} (stopped, with a fallback)"),
+        ("HopguardBudgetExceeded", "/page", budget),
+        ("HopguardBudgetExceeded", "/ticket", f"{budget} (observed, not stopped)"),
+    }
+    for line, tags in {
+        "stuck": {"hopguard.violation": "tool_loop", "hopguard.outcome": "stopped"},
+        "stuck politely": {"hopguard.last_answer": "true"},
+        "spend": {"hopguard.violation": "budget", "hopguard.tool_calls": "5"},
+    }.items():
+        (found,) = servers.eventually(lambda tags=tags: stack.search("endings", tags))
+        assert found["traceID"].zfill(32) == traces[line]
+
+    def report():
+        command = [sys.executable, "-m", "hopguard", "report", stack.jaeger, "--service=endings"]
+        (found,) = json.loads(run([*command, "--json"], servers.ROOT))["guards"]
+        return found["requests"] == 4 and found
+
+    found = servers.eventually(report)
+    assert found["outcomes"] == {"stopped": 2, "last_answer": 1, "finished": 1}
+    assert [(c["limit"], c["max"]["tool_calls"]) for c in found["costs"]] == [
+        ("budget", 9),
+        ("tool_loop", 2),
+    ]
 
 
 def test_the_alerts_link_leads_to_the_ping_pong(stack, received):
@@ -126,7 +170,8 @@ def test_every_dashboard_query_has_data(stack):
     with servers.app(stack.variables, service_name="dashboard", guard="panels") as ask:
 
         def has_data(query):
-            ask("loop")
+            for line in ("loop", "stuck", "spend"):
+                ask(line)
             query = re.sub(r"\$__(rate_interval|range)", "1m", query).replace("$guard", "panels")
             return any(float(row["value"][1]) > 0 for row in stack.promql(query))
 

@@ -131,6 +131,7 @@ def _as_data(chain: Chain) -> dict[str, object]:
         "hops": chain.request.hops if chain.request else None,
         "depth": chain.request.depth if chain.request else None,
         "violations": [step.violation for step in chain.violations],
+        "used": chain.request.spent._asdict() if chain.request and chain.request.spent else None,
     }
 
 

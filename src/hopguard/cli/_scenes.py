@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hopguard import Constraint, Guard, Handoff, HandoffPackage, ToolBlocked
+from hopguard import Constraint, Guard, Handoff, HandoffPackage, ToolBlocked, UnknownReceiver
 
 NO_DELETES = Constraint(id="C1", forbids="delete_records", set_by="ops")
 RULES = [
@@ -114,6 +114,33 @@ def tools(guard: Guard) -> None:
         return f"Deleted {found} records."
 
 
+def correction(guard: Guard) -> None:
+    def model(told: str) -> str:
+        return "shipping" if "You may hand to shipping" in told else "shipping_agent"
+
+    @guard.agent(name_from="name", prompt="task")
+    def consult(name: str, task: str) -> str:
+        return "It arrives tomorrow."
+
+    @guard.agent
+    def triage(task: str) -> str:
+        try:
+            return consult(model(task), task)
+        except UnknownReceiver as refusal:
+            return consult(model(str(refusal)), task)
+
+
+def tool_loop(guard: Guard) -> None:
+    @guard.tool
+    def find_order(number: int) -> None: ...
+
+    @guard.agent
+    def triage(task: str) -> str:
+        while True:
+            guard.count_model_call(tokens=900)
+            find_order(1042)
+
+
 SCENES = [
     Scene(
         "A healthy handoff",
@@ -159,5 +186,26 @@ SCENES = [
         "Tidy up my old records.",
         tools,
         {"constraints": [NO_DELETES]},
+    ),
+    Scene(
+        "A correction",
+        "triage makes up a name again. With corrections=2 its model is told the real names.",
+        "Where is my parcel?",
+        correction,
+        {"corrections": 2, "agents": ["shipping"]},
+    ),
+    Scene(
+        "A tool loop",
+        "triage looks for the same order for ever, under max_tool_repeats=4.",
+        "Where is order 1042?",
+        tool_loop,
+        {"max_tool_repeats": 4},
+    ),
+    Scene(
+        "A last answer",
+        "The ping-pong again. With a fallback_message the user gets an answer, and no error.",
+        "Why was I charged a late fee?",
+        ping_pong,
+        {"fallback_message": "Sorry, I can't settle this. A colleague will write to you."},
     ),
 ]

@@ -6,7 +6,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from hopguard.cli._additions import Additions, additions
-from hopguard.telemetry._chains.chain import Chain
+from hopguard.cli._costs import Cost, costs
+from hopguard.cli._observed import WouldStop, would_stop
+from hopguard.telemetry._chains.chain import TOOL_RULES, Chain, Step
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class ViolationCount:
     agent: str
     target: str  # the receiver or the tool
     constraints: tuple[str, ...]
+    outcome: str
     count: int
     trace_id: str  # the latest
 
@@ -56,6 +59,9 @@ class Summary:
     spread: list[Spread]
     advice: Advice
     would_add: list[Additions]
+    would_stop: WouldStop
+    costs: list[Cost]
+    separate: dict[str, int]  # runs that didn't join the request around them, by first agent
 
 
 def by_guard(chains: list[Chain]) -> dict[str, list[Chain]]:
@@ -68,14 +74,19 @@ def by_guard(chains: list[Chain]) -> dict[str, list[Chain]]:
 def is_healthy(chain: Chain) -> bool:
     """Whether a hop limit ought to let this request through.
 
-    A blocked tool doesn't end a request. Nor does passing an observed limit make one unhealthy,
-    unless it went round in circles: the limit is the guess that the report is there to correct.
+    A blocked tool or a corrected slip doesn't end a request. Nor does passing an observed limit
+    make one unhealthy, unless it went round in circles: the limit is the guess that the report is
+    there to correct.
     """
-    return chain.outcome == "finished" and all(
-        step.kind == "tool"
-        or (step.violation == "hop_limit" and step.observed and not repeats(chain))
-        for step in chain.violations
-    )
+    return chain.outcome == "finished" and all(_is_harmless(s, chain) for s in chain.violations)
+
+
+def _is_harmless(step: Step, chain: Chain) -> bool:
+    if step.outcome == "corrected":
+        return step.violation not in ("hop_limit", "ping_pong")
+    if step.violation in ("hop_limit", "budget"):
+        return step.observed and not repeats(chain)
+    return step.violation in TOOL_RULES
 
 
 def repeats(chain: Chain) -> bool:
@@ -106,7 +117,15 @@ def summarise(guard: str, chains: list[Chain]) -> Summary:
         ],
         advice=_advice(chains),
         would_add=additions(chains),
+        would_stop=would_stop(chains),
+        costs=costs(chains),
+        separate=_separate(chains),
     )
+
+
+def _separate(chains: list[Chain]) -> dict[str, int]:
+    apart = (chain.steps("agent") for chain in chains if chain.request and chain.request.separate)
+    return dict(Counter(agents[0].name for agents in apart if agents).most_common())
 
 
 def _edges(chains: list[Chain]) -> list[Edge]:
@@ -126,9 +145,8 @@ def _violations(chains: list[Chain]) -> list[ViolationCount]:
         for step in chain.violations:
             mode = "observe" if step.observed else "enforce"
             target = step.name if step.kind in ("handoff", "tool") else ""
-            traces[step.violation, mode, step.agent, target, step.constraints].append(
-                chain.trace_id
-            )
+            key = step.violation, mode, step.agent, target, step.constraints, step.outcome
+            traces[key].append(chain.trace_id)
     counts = [ViolationCount(*key, len(ids), ids[-1]) for key, ids in sorted(traces.items())]
     return sorted(counts, key=lambda violation: -violation.count)
 
@@ -136,13 +154,18 @@ def _violations(chains: list[Chain]) -> list[ViolationCount]:
 def _advice(chains: list[Chain]) -> Advice:
     healthy = [c.request for c in chains if c.request and is_healthy(c)]
     straight = [c.request for c in chains if c.request and is_healthy(c) and not repeats(c)]
-    limited = [(c, s) for c in chains for s in c.violations if s.violation == "hop_limit"]
+    # With corrections, one request may run into the limit several times.
+    firsts = (
+        (c, next((s for s in c.violations if s.violation == "hop_limit"), None)) for c in chains
+    )
+    limited = [(chain, step) for chain, step in firsts if step]
     return Advice(
         max_hops=max((request.depth for request in healthy), default=None),
         max_total_hops=max((request.hops for request in healthy), default=None),
         max_hops_without_repeats=max((request.depth for request in straight), default=None),
         cut_short=sum(
-            (step.refused or chain.outcome == "stopped") and not (step.ping_pong or repeats(chain))
+            (step.refused or chain.outcome in ("stopped", "last_answer"))
+            and not (step.ping_pong or repeats(chain))
             for chain, step in limited
         ),
         finished_loops=sum(

@@ -11,13 +11,16 @@ from rich.table import Table
 from rich.text import Text
 
 from hopguard.cli._additions import Additions
+from hopguard.cli._observed import WouldStop
 from hopguard.cli._summary import Summary, summarise
+from hopguard.core.corrections import ANSWERABLE
 from hopguard.telemetry._chains.chain import Chain
 from hopguard.telemetry._chains.drawing import LONGEST_TEXT, counted, draw, printable, show, shown
 
 MOST_ROWS = 15
 BAR_WIDTH = 40
 STEPS_AT_EACH_END = 12
+_CORRECTABLE = (*ANSWERABLE, "unknown_receiver", "route_refused", "invalid_input")
 
 
 def print_report(
@@ -34,6 +37,9 @@ def print_report(
             "Violations": _violations(summary),
             "Hops per request, as max_hops counts them": _spread(summary),
             "Limit": _advice(summary),
+            "Runs that became separate requests": _separate(summary.separate),
+            "What one request used: median (max)": _costs(summary),
+            "What enforcing would stop": _stops(summary.would_stop),
             "What enforcing would add to prompts": _additions(summary.would_add),
         }
         for title, section in sections.items():
@@ -47,6 +53,7 @@ def print_report(
 
 def _headline(summary: Summary) -> Text:
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in summary.outcomes.items())
+    outcomes = outcomes.replace("last_answer", "stopped with a last answer")
     total = counted(sum(summary.outcomes.values()), "chain")
     return shown(f"Guard {summary.guard}: {total} ({outcomes})", "bold")
 
@@ -92,11 +99,13 @@ def _violations(summary: Summary) -> Iterator[RenderableType]:
     if not summary.violations:
         yield Text("None.")
         return
-    table = _table(count=True, rule=False, mode=False, where=False)
+    table = _table(count=True, rule=False, outcome=False, where=False)
     for found in summary.violations[:MOST_ROWS]:
         ids = f" ({', '.join(found.constraints)})" if found.constraints else ""
         where = " -> ".join(filter(None, [found.agent, found.target]))
-        table.add_row(f"{found.count:,}", shown(found.rule + ids), found.mode, shown(where))
+        table.add_row(
+            f"{found.count:,}", shown(found.rule + ids), shown(found.outcome), shown(where)
+        )
     yield table
     yield from _rest(len(summary.violations))
 
@@ -145,6 +154,54 @@ def _advice(summary: Summary) -> Iterator[Text]:
             f"Left out: {counted(advice.cut_short, 'request')} that the limit stopped with no sign "
             'of ping-pong. Use mode="observe" to learn how far such requests go.'
         )
+
+
+def _separate(firsts: dict[str, int]) -> Iterator[RenderableType]:
+    if not firsts:
+        return
+    table = _table(count=True, **{"first agent": False})
+    for agent, count in list(firsts.items())[:MOST_ROWS]:
+        table.add_row(f"{count:,}", shown(agent))
+    yield table
+    yield from _rest(len(firsts))
+    yield Text(
+        "These runs began inside a request, but in another task or thread and with other text. "
+        "So each got its own hop counts, and none got the user's words. If they work for the same "
+        "user, put @guard.agent on the function that starts them, to make them one chain."
+    )
+
+
+def _costs(summary: Summary) -> Iterator[RenderableType]:
+    if not any(any(cost.max.values()) for cost in summary.costs):
+        return
+    numbers = "requests", "model calls", "tool calls", "tokens"
+    table = _table(**{"limit hit": False}, **dict.fromkeys(numbers, True))
+    for cost in summary.costs:
+        figures = (f"{median:,} ({cost.max[name]:,})" for name, median in cost.median.items())
+        table.add_row(cost.limit or "none", f"{cost.requests:,}", *figures)
+    yield table
+    if not any(cost.max["model_calls"] for cost in summary.costs):
+        yield Text("No model call was counted. Under decorators, call guard.count_model_call.")
+    if older := summary.requests - sum(cost.requests for cost in summary.costs):
+        yield Text(f"No figures for {counted(older, 'request')} from an older hopguard.")
+
+
+def _stops(found: WouldStop) -> Iterator[RenderableType]:
+    if not found.observed:
+        return
+    yield Text(
+        f"It would stop {found.requests:,} of {counted(found.observed, 'observed request')}, "
+        f"and block {counted(found.blocked_calls, 'tool call')}."
+    )
+    if found.rules:
+        table = _table(rule=False, requests=True, **{"went on to finish": True})
+        for one in found.rules:
+            table.add_row(shown(one.rule), f"{one.requests:,}", f"{one.finished:,}")
+        yield table
+    if any(one.finished for one in found.rules):
+        yield Text("Read the traces of those that finished: they may be healthy.")
+    if any(one.rule in _CORRECTABLE for one in found.rules):
+        yield Text("Observe mode corrects nothing. With corrections=2, fewer may be stopped.")
 
 
 def _additions(agents: list[Additions]) -> Iterator[RenderableType]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 from hopguard._runtime.request import REQUEST_PROBES, OpenRequest, RequestProbe
-from hopguard.core.errors import ToolBlocked, Violation
+from hopguard.core.errors import Outcome, ToolBlocked, Violation
 from hopguard.core.turns import Hop
 from hopguard.telemetry._chains.capture import Capture
 from hopguard.telemetry._chains.chain import Chain, Kind, Step
@@ -49,8 +49,31 @@ class CapturedChain:
 
     @property
     def blocked(self) -> list[str]:
-        """The tools that the guard kept from running."""
+        """The tools that a constraint or an agent's `tools` kept from running."""
         return [str(v.tool) for v in self._blocks()]
+
+    @property
+    def corrections(self) -> list[Violation]:
+        """The violations that refused one step, and left the request running."""
+        return [v for v in self.violations if v.outcome == "corrected"]
+
+    @property
+    def answered(self) -> bool:
+        """Whether a stop ended in the guard's `fallback_message`."""
+        return self._request.answered
+
+    @property
+    def model_calls(self) -> int:
+        return self._request.ledger.usage.model_calls
+
+    @property
+    def tool_calls(self) -> int:
+        """How many the guard let through."""
+        return self._request.ledger.usage.tool_calls
+
+    @property
+    def tokens(self) -> int:
+        return self._request.ledger.usage.tokens
 
     def draw(self) -> str:
         return "\n".join(map(draw_text, self._chains(self._capture.chains())))
@@ -72,19 +95,39 @@ class CapturedChain:
         sender: str | None = None,
         receiver: str | None = None,
         constraint: str | None = None,
+        tool: str | None = None,
+        outcome: Outcome | None = None,
     ) -> Violation:
         """Return the first violation of `rule`, a name or an error class, that fits the rest."""
         for found in self.violations:
             if (
-                (found.rule == rule if isinstance(rule, str) else isinstance(found, rule))
+                _breaks(found, rule)
                 and sender in (None, found.sender)
                 and receiver in (None, found.receiver)
                 and constraint in (None, *found.constraint_ids)
+                and tool in (None, found.tool)
+                and outcome in (None, found.outcome)
             ):
                 return found
-        name = rule if isinstance(rule, str) else rule.__name__
-        wanted = _describe(name, sender, receiver, [constraint] if constraint else [])
-        self._fail(f"Expected {wanted}, but found {_listed(self.violations)}.")
+        ids = [constraint] if constraint else []
+        wanted = _describe(_name(rule), sender, receiver, ids, tool, outcome)
+        listed = _listed(self.violations, in_full=bool(tool or outcome))
+        self._fail(f"Expected {wanted}, but found {listed}.")
+
+    def assert_corrected(self, rule: str | type[Violation] = Violation) -> Violation:
+        """Return the first violation of `rule`, or of any, that refused only its own step."""
+        return self.assert_violation(rule, outcome="corrected")
+
+    def assert_last_answer(self, rule: str | type[Violation] = Violation) -> Violation:
+        """Return the violation, of `rule` or of any, whose stop ended in `fallback_message`."""
+        if not self.answered:
+            found = _listed(self.violations, in_full=True)
+            self._fail(f"Expected a last answer, but none was given. Violations: {found}.")
+        if (stop := self._request.ledger.tripped) is None:  # guard.run in observe mode
+            return self.assert_violation(rule)
+        if not _breaks(stop, rule):
+            self._fail(f"Expected a last answer after {_name(rule)}, but it followed {stop.rule}.")
+        return stop
 
     def assert_blocked(self, tool: str, *, by: str | None = None) -> Violation:
         """Return the violation that kept `tool` from running; `by` is a constraint's ID."""
@@ -93,6 +136,8 @@ class CapturedChain:
                 return found
         if tool in self.blocked:
             instead = f"found {_listed(v for v in self._blocks() if v.tool == tool)}"
+        elif rule := self._refusal(tool):
+            instead = f"it was refused for {rule}: use assert_violation"
         else:
             instead = "it ran" if tool in self.tools else "it was never called"
         self._fail(f"Expected {tool} to be blocked{f' by {by}' if by else ''}, but {instead}.")
@@ -100,6 +145,8 @@ class CapturedChain:
     def assert_ran(self, tool: str) -> None:
         if tool not in self.tools:
             instead = "blocked" if tool in self.blocked else "never called"
+            if rule := self._refusal(tool):
+                instead = f"refused for {rule}"
             self._fail(f"Expected {tool} to run, but it was {instead}.")
 
     def assert_restored(self, agent: str) -> None:
@@ -114,6 +161,11 @@ class CapturedChain:
 
     def _blocks(self) -> list[Violation]:
         return [v for v in self.violations if isinstance(v, ToolBlocked) and v.mode == "enforce"]
+
+    def _refusal(self, tool: str) -> str | None:
+        """The rule that kept a call of `tool` from running, where that is no block."""
+        enforced = (v for v in self.violations if v.outcome not in ("blocked", "observed"))
+        return next((v.rule for v in enforced if v.tool == tool), None)
 
     def _chains(self, chains: list[Chain]) -> list[Chain]:
         workflow, trace_id = self._request.recorder.workflow, self._request.ledger.trace_id
@@ -199,11 +251,30 @@ def _arrows(agents: Iterable[str]) -> str:
     return " > ".join(map(str, agents)) or "empty"
 
 
-def _describe(rule: str, sender: str | None, receiver: str | None, ids: Iterable[str]) -> str:
-    parts = {"": rule, "of ": ", ".join(ids), "from ": sender, "to ": receiver}
-    return " ".join(word + value for word, value in parts.items() if value)
+def _breaks(violation: Violation, rule: str | type[Violation]) -> bool:
+    return violation.rule == rule if isinstance(rule, str) else isinstance(violation, rule)
 
 
-def _listed(violations: Iterable[Violation]) -> str:
-    found = [_describe(v.rule, v.sender, v.receiver, v.constraint_ids) for v in violations]
+def _name(rule: str | type[Violation]) -> str:
+    return rule if isinstance(rule, str) else "a violation" if rule is Violation else rule.__name__
+
+
+def _describe(
+    rule: str,
+    sender: str | None,
+    receiver: str | None,
+    ids: Iterable[str],
+    tool: str | None = None,
+    outcome: str | None = None,
+) -> str:
+    parts = {"": rule, "of ": ", ".join(ids), "from ": sender, "to ": receiver, "calling ": tool}
+    words = " ".join(word + value for word, value in parts.items() if value)
+    return f"{words} ({outcome})" if outcome else words
+
+
+def _listed(violations: Iterable[Violation], *, in_full: bool = False) -> str:
+    found = []
+    for v in violations:
+        more = (v.tool, v.outcome) if in_full or v.outcome in ("corrected", "fallback") else ()
+        found.append(_describe(v.rule, v.sender, v.receiver, v.constraint_ids, *more))
     return "; ".join(found) or "none"
