@@ -265,13 +265,11 @@ def test_a_search_among_tools_need_not_be_listed_but_cannot_be_forbidden():
 
 def test_only_a_transfer_to_nobody_is_a_violation():
     def report(call, receivers=("Billing Desk",)):
-        offered = ["transfer_to_savings"]
-        with_agent(
-            Guard(max_hops=1), lambda a: a.after_model([call], offered=offered, receivers=receivers)
-        )
+        with_agent(Guard(max_hops=1), lambda a: a.failed_call(call, {}, receivers=receivers))
 
-    for healthy in ("transfer_to_savings", "transfer_to_billing_desk", "made_up"):
+    for healthy in ("transfer_to_billing_desk", "made_up"):
         report(healthy)
+    report("transfer_to_savings", receivers=None)  # it exists, and only its arguments are wrong
     report("transfer_to_checking", receivers=())
     with pytest.raises(UnknownReceiver, match="'shipping'"):
         report("transfer_to_shipping")

@@ -63,6 +63,9 @@ def test_the_spans_of_a_healthy_chain(telemetry):
             attributes["gen_ai.agent.name"] = subject
         if operation == "invoke_agent":
             attributes["hopguard.constraints.digest"] = digest
+        if operation.startswith("invoke_"):
+            attributes |= {"hopguard.model_calls": 0, "hopguard.tokens": 0}
+            attributes["hopguard.tool_calls"] = int(subject in ("c", "support"))
         assert dict(span.attributes) == attributes
         assert (f"{span.context.trace_id:032x}", span.status.is_ok) == (request.trace_id, True)
 
@@ -192,8 +195,8 @@ def test_the_metrics_of_two_guards_on_one_provider(telemetry):
     }
     violations = values("hopguard.violations")
     assert violations == {
-        ("one", "enforce", "unknown", "unknown_receiver", "b"): 1,
-        ("two", "observe", "unknown", "unknown_receiver", "b"): 1,
+        ("one", "enforce", "stopped", "unknown", "unknown_receiver", "b"): 1,
+        ("two", "observe", "observed", "unknown", "unknown_receiver", "b"): 1,
     }
     times = values("hopguard.violation.last_time")
     assert times.keys() == violations.keys() and all(

@@ -18,11 +18,11 @@ from hopguard._api.workflow import DecoratedWorkflow
 from hopguard._callables.proxy import decorated_of, wrap
 from hopguard._callables.signatures import kind_of
 from hopguard._runtime.config import GuardConfig
-from hopguard._runtime.context import open_scope
+from hopguard._runtime.context import open_scope, take_position
 from hopguard._runtime.entry import RequestEntry
 from hopguard._runtime.request import outside, report_no_request
 from hopguard.core import options as rules
-from hopguard.core.budget import Budget
+from hopguard.core.budget import Budget, Usage
 from hopguard.core.constraints import compile_rules, copies
 from hopguard.core.errors import Mode, Violation
 from hopguard.core.options import AgentOptions, Layout, Verbatim
@@ -88,6 +88,8 @@ class Guard:
             "on_violation": on_violation,
             "router": router,
         }
+        is_answer = isinstance(fallback_message, str | None) or callable(fallback_message)
+        rules.require(is_answer, "fallback_message", "text or a function", fallback_message)
         for option, function in {
             **callbacks,
             "redact": redact,
@@ -263,10 +265,12 @@ class Guard:
                 report_no_request(outside(self._config), "method", "count_model_call", None)
             return
         request, turn = scope.request, scope.turn()
-        # Under an adapter it is a tool's own call, and no new turn of the agent's model.
-        own = turn if scope.locator is None else None
-        request.ledger.start_model(own, made=True)
-        request.count_tokens(own, tokens)
+        if scope.locator is None:
+            request.ledger.model_called(turn, take_position(scope)[0].branch.repeats)
+            request.count_tokens(turn, tokens)
+        else:  # under an adapter it is a tool's own call, and no new turn of the agent's model
+            request.ledger.add_usage(Usage(model_calls=1))
+            request.count_tokens(None, tokens)
         request.check()
         request.report(request.ledger.check_budget(turn), request.recorder.workflow)
 

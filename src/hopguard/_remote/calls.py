@@ -57,28 +57,43 @@ def _warn_of_long_replies() -> None:
 
 
 class Header:
-    """A payload on its way into a header."""
+    """A payload on its way into a header. Past ``room`` characters it goes through the store."""
 
     def __init__(
-        self, sealer: Sealer, kind: str, data: Data, keep: float, *, at: float = 0, key: int = 0
+        self,
+        sealer: Sealer,
+        kind: str,
+        data: Data,
+        keep: float,
+        *,
+        at: float = 0,
+        key: int = 0,
+        room: int = MAX_HEADER,
     ) -> None:
-        self._token = sealer.seal(kind, data, at=at, key=key)
-        self._room = MAX_HEADER
-        if kind == "reply" and len(self._token) > _NGINX_ROOM:
-            if sealer.has_store:
-                self._room = _NGINX_ROOM
-            else:
-                _warn_of_long_replies()
-        self._shorten = functools.partial(
-            sealer.shorten, self._token, data["v"], keep, at=at, key=key
-        )
+        token = sealer.seal(kind, data, at=at, key=key)
+        if len(token) > MAX_HEADER and not sealer.has_store and (kind, data["v"]) == ("request", 1):
+            token = sealer.seal(kind, tallies.without_lists(data), at=at, key=key)
+        self._token = token
+        self._room = room
+        self._store = functools.partial(sealer.shorten, token, data["v"], keep, at=at, key=key)
+
+    def __len__(self) -> int:
+        return len(self._token)
 
     def value(self) -> str:
-        return self._token if len(self._token) <= self._room else self._shorten()
+        return self._token if len(self) <= self._room else self._shorten()
 
     async def value_async(self) -> str:
-        fits = len(self._token) <= self._room
-        return self._token if fits else await asyncio.to_thread(self._shorten)
+        return self._token if len(self) <= self._room else await asyncio.to_thread(self._shorten)
+
+    def _shorten(self) -> str:
+        try:
+            return self._store()
+        except StoreUnavailable as error:
+            if len(self) > MAX_HEADER:
+                raise
+            logger.warning("A long reply is sent whole, which a proxy may refuse: %s", error)
+            return self._token
 
 
 def read(sealer: Sealer, header: object, max_age: float) -> Opened:
@@ -112,7 +127,9 @@ class OutgoingCall:
         return None if scope is None else cls(scope.request, take_position(scope)[0])
 
     def expect_reply(self) -> None:
-        """A stop on the far side will come back here, so tell it whether that ends in an answer."""
+        """Tell the far side whether a stop ends in an answer, and how a long reply can come."""
+        if not self._sealer.has_store:
+            self.data["no_store"] = True
         if any("budget" in rules for rules in self.request.ledger.answers.values()):
             self.data["answers"] = True
 
@@ -186,8 +203,13 @@ class IncomingCall:
             "to": digest_of(self._header),
             **replies.make(self.ledger, raised),
         }
+        can_store = self._sealer.has_store and not self._opened.data.get("no_store")
+        room = _NGINX_ROOM if can_store else MAX_HEADER
         # The caller may not have this side's newest key yet, but it has the one that it used.
-        return Header(self._sealer, "reply", data, HTTP_KEEP, key=self._opened.key)
+        header = Header(self._sealer, "reply", data, HTTP_KEEP, key=self._opened.key, room=room)
+        if len(header) > _NGINX_ROOM and not can_store:
+            _warn_of_long_replies()
+        return header
 
     def onward(self, keep: float, at: float) -> Header:
         """Return the envelope for work that follows this call's."""
@@ -207,8 +229,8 @@ class IncomingCall:
     def _as_it_came(self) -> Data:
         """No hop has been spent, but new constraints stay, and so do calls that were made."""
         data = self._opened.data
-        version = max(data["v"], tallies.version_for(self.ledger))
-        spent = tallies.save(self.ledger, self.ledger.root.repeats)
+        version = tallies.version_for(self.ledger)
+        spent = tallies.save(self.ledger, self.ledger.ending().repeats)
         return {
             **data,
             "v": version,

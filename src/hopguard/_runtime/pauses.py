@@ -91,7 +91,7 @@ class PauseStore:
             ledger.constraints,
             ledger.words.edits(),
             frozenset(ledger.words.withheld_from),
-            tallies.save(ledger, repeats, whole=True),
+            tallies.save(ledger, repeats),
         )
         self._by_run.put((key, fingerprint(text)), pause)
         self._by_request.put((key, fingerprint(ledger.words.request.original)), pause)

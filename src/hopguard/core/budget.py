@@ -75,8 +75,10 @@ class Purse:
         self.spent = Usage()
         self._lock = threading.RLock()
         self._activities: set[Activity] = set()
+        self._waits: set[Activity] = set()  # those that are waits for an approval
+        self._began = time.monotonic()  # as if the clock had always been in this process
         self._seconds = 0.0  # up to `_since`
-        self._since: float | None = time.monotonic()  # None while the clock stands still
+        self._since: float | None = self._began  # None while the clock stands still
 
     def tighten(self, budget: Budget) -> None:
         self.budget = self.budget._stricter(budget)
@@ -84,6 +86,23 @@ class Purse:
     def seconds(self) -> float:
         with self._lock:
             return self._seconds + (0 if self._since is None else time.monotonic() - self._since)
+
+    def stood_still(self) -> float:
+        """Return for how long the clock has waited for approvals, since it came here."""
+        with self._lock:
+            now = time.monotonic()
+            running = 0 if self._since is None else now - self._since
+            return round(max(now - self._began - self._seconds - running, 0), 3)
+
+    def excuse(self, turn: AgentTurn | None, waited: float, least: float) -> None:
+        """Take off what a service that ``turn`` called has ``waited``, if nothing else goes on.
+
+        ``least`` is that service's own reading, since calls side by side may have shared a wait.
+        """
+        with self._lock:
+            held_up = {turn, *_callers(turn)}
+            if all(one.turn in held_up or one in self._waits for one in self._activities):
+                self._seconds -= max(min(waited, self.seconds() - least), 0)
 
     def add(self, usage: Usage) -> None:
         with self._lock:
@@ -93,7 +112,9 @@ class Purse:
         """Take in what was spent before a pause, or in another process."""
         with self._lock:
             self.spent.add(spent.beyond(self.spent))
-            self._seconds += max(seconds - self.seconds(), 0)
+            more = max(seconds - self.seconds(), 0)
+            self._seconds += more
+            self._began -= more
 
     def refusal(self, kind: CallKind | None) -> Violation | None:
         """Say why no call of this ``kind`` may start. With ``None``, why nothing more may."""
@@ -125,6 +146,8 @@ class Purse:
         if self.budget.seconds is not None:
             with self._lock:
                 self._activities.add(activity)
+                if activity.kind == "approval":
+                    self._waits.add(activity)
                 self._wind()
         return activity
 
@@ -132,11 +155,12 @@ class Purse:
         with self._lock:
             if activity in self._activities:
                 self._activities.remove(activity)
+                self._waits.discard(activity)
                 self._wind()
 
     def _wind(self) -> None:
         """The clock stands still only while all that is going on waits for an approval."""
-        waits = [one.turn for one in self._activities if one.kind == "approval"]
+        waits = [one.turn for one in self._waits]
         callers = {caller for turn in waits for caller in _callers(turn)}
         held_up: dict[str, Collection[AgentTurn | None]]
         held_up = {"agent": {*waits, *callers}, "tool": callers, "approval": set(waits)}

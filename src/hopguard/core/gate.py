@@ -132,7 +132,7 @@ def check_ungated(
 
 def inherited_lists(ledger: Ledger, turn: AgentTurn) -> list[tuple[str, ...]]:
     """Return the ``tools`` of all of the agent's callers, where those bind it too."""
-    lists: list[tuple[str, ...]] = []
+    lists = list(ledger.inherited)
     caller = turn if ledger.tool_rules.inherited else None
     while caller is not None:
         lists += caller.own.inherited
@@ -170,7 +170,7 @@ def _meets(rule: Rule, verdict: Verdict, ledger: Ledger) -> bool:
     variables, log = _variables(verdict), ledger.tool_log
     if not rule.reads_tool_log:
         return holds(rule.condition, variables)
-    if not log.is_whole:
+    if log.losses:
         raise Undecidable("the list of the tools that were called before was lost on the way here")
     variables.update(ran=sorted(log.ran), started=sorted(log.started))
     if holds(rule.condition, variables):

@@ -133,7 +133,7 @@ def advise(hop: Hop, policy: Policy, reachable: Iterable[str] | None, at_limit: 
     if sender.message.violation is not None:  # the fallback agent
         allowed = []
     for violation in hop.violations:
-        if violation.rule in ("hop_limit", "ping_pong"):
+        if violation.rule in ("hop_limit", "ping_pong") or (at_limit and violation._advice):
             corrections.advise(violation, corrections.ANSWER_NOW)
         elif violation.rule in ("unknown_receiver", "route_refused"):
             other = corrections.pick_another(sender.agent, hop.node.agent, allowed)

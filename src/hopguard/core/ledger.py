@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import Any
 
-from hopguard.core import carried, corrections, handoffs, hops
-from hopguard.core.budget import Budget, Purse, Usage
+from hopguard.core import carried, handoffs, hops
+from hopguard.core.budget import Usage
 from hopguard.core.constraints import Rule, copies
-from hopguard.core.errors import ToolBlocked, Violation
+from hopguard.core.errors import Violation
 from hopguard.core.options import AgentRules
 from hopguard.core.paths import PathNode, Repeats
 from hopguard.core.policy import Policy
 from hopguard.core.records import Handoff, HandoffPackage
-from hopguard.core.tool_log import ToolLog, ToolRules
+from hopguard.core.spending import Spending
 from hopguard.core.turns import (
     NO_MESSAGE,
     AgentStart,
@@ -25,14 +23,13 @@ from hopguard.core.turns import (
     HandoffMessage,
     Hop,
     Kind,
-    ModelTurn,
     PendingHandoff,
     Waiting,
 )
 from hopguard.core.words import UserTurn, UserWords
 
 
-class Ledger:
+class Ledger(Spending):
     """The user's words, the constraints and the hops so far.
 
     Only its own methods change it. They return violations and raise none, so that the layer above
@@ -40,10 +37,14 @@ class Ledger:
     if it should.
     """
 
+    # The `tools` of callers in another process, where none of those is waiting for this side.
+    inherited: tuple[tuple[str, ...], ...] = ()
+    least_version = 1  # of the envelopes that it is sealed in
+
     def __init__(
         self, policy: Policy, text: str, earlier: Iterable[str] = (), *, found: bool = False
     ) -> None:
-        self.policy = policy
+        Spending.__init__(self, policy)
         self.words = UserWords(text, earlier, policy.redact, found=found)
         # Each is a new object whenever a prompt or a service has been given that. Unlike a count,
         # this needs no lock.
@@ -52,27 +53,13 @@ class Ledger:
         self._anchors: dict[str, dict[int, tuple[int, str]]] = {}
         self.constraints = policy.constraints
         self.limits = policy.limits
-        self.tool_rules = policy.tool_rules
-        self.purse = None if policy.budget is None else Purse(policy.budget)
-        self.usage = Usage()
-        self.tool_log = ToolLog()
-        self.corrections = 0  # how many have been spent
-        self._last_text: Sequence[str] = ()
-        self.answers: dict[object, Collection[str]] = {}  # who will answer, and for which rules
-        self._note_options()
-        self.trace_id: str | None = None
         self.root = Branch(Repeats())
         self.waiting: Waiting = {}
         self.started = False
         self.total = 0
         self.depth = 0
         self.longest: PathNode | None = None
-        self.violations: list[Violation] = []
-        self.tripped: Violation | None = None
-        # Re-entrant, since the garbage collector may close a guarded generator at any point.
-        self.lock = threading.RLock()
         self._edges: dict[tuple[str, str], int] = {}
-        self.observed: set[str] = set()
 
     @property
     def text(self) -> str:
@@ -108,180 +95,14 @@ class Ledger:
     def inherit(self, outer: Ledger, *, budget: bool) -> None:
         """Bind a new request by the constraints of the one that it was opened in."""
         if budget and outer.purse is not None:
-            self.purse = outer.purse
-            self._note_options()
+            self._bind(self.tool_rules, outer.purse)
         self.constraints = outer.constraints.plus(self.constraints.rules)
         self._outer = weakref.ref(outer)
-
-    def restrict(self, rules: ToolRules, budget: Budget | None) -> None:
-        """Take on another process's options, where they are stricter."""
-        self.tool_rules = self.tool_rules.stricter(rules)
-        if budget is not None:
-            self.purse = self.purse or Purse(budget)
-            self.purse.tighten(budget)
-        self._note_options()
-
-    def _note_options(self) -> None:
-        rules = self.tool_rules
-        self.watches_tools = bool(self.purse or rules.max_repeats or rules.inherited)
-
-    def expect_answer(self, who: object, rules: Collection[str]) -> None:
-        """``who`` will end the run with an answer if one of ``rules`` stops it."""
-        with self.lock:
-            self.answers = {k: v for k, v in {**self.answers, who: rules}.items() if v}
-
-    def set_last_text(self, chunks: Sequence[str]) -> None:
-        self._last_text = chunks
-
-    def set_trace(self, trace_id: str) -> None:
-        self.trace_id = trace_id
-
-    def renew_lock(self) -> None:
-        """For a forked child, in which the lock's holder may not exist."""
-        self.lock = threading.RLock()
 
     def tool_ran(self, repeats: Repeats) -> None:
         """A tool is progress, so what was said before it no longer counts as a repeat."""
         if self.limits.max_repeats:
             repeats.progressed()
-
-    def ask_tool(
-        self,
-        turn: AgentTurn | None,
-        branch: Repeats,
-        names: Sequence[str],
-        arguments: Any,
-        made_at: int | None,
-    ) -> list[Violation]:
-        """Count a call towards a loop, whatever then comes of it, and check the budget."""
-        with self.lock:
-            refusal = self.tool_log.count(self.tool_rules, turn, branch, names, arguments, made_at)
-            spent = self.purse.refusal("tool_calls") if self.purse else None
-            return self._refuse([spent, refusal], turn, names[0])
-
-    def start_tool(self, turn: AgentTurn | None, names: Sequence[str]) -> list[Violation]:
-        """The gate has let a call through. It starts, unless the budget has run out meanwhile."""
-        observing, violations = self.policy.mode == "observe", []
-        if self.purse is not None and (spent := self.purse.spend("tool_calls", anyway=observing)):
-            violations = self._refuse([spent], turn, names[0])
-            if not observing:
-                return violations
-        self.tool_log.started.update(names)
-        self.usage.tool_calls += 1
-        if turn is not None:
-            turn.tool_calls += 1
-        return violations
-
-    def finish_tool(self, names: Sequence[str]) -> None:
-        """A call has ended with no error."""
-        self.tool_log.ran.update(names)
-
-    def start_model(self, turn: AgentTurn | None, *, made: bool = False) -> list[Violation]:
-        """Count a model call that is about to start, or that has been ``made`` already."""
-        anyway, violations = made or self.policy.mode == "observe", []
-        if self.purse is not None and (spent := self.purse.spend("model_calls", anyway=anyway)):
-            violations = [] if made else self._refuse([spent], turn)
-            if not anyway:
-                return violations
-        with self.lock:
-            self.usage.model_calls += 1
-            if turn is not None:
-                turn.model_turn = ModelTurn(turn.model_turn)
-        return violations
-
-    def finish_model(self, turn: AgentTurn | None, tokens: int, asked: Sequence[str] = ()) -> None:
-        self.add_usage(Usage(tokens=tokens))
-        if turn is not None and turn.model_turn is not None:
-            turn.model_turn.tokens += tokens
-            turn.model_turn.asked = asked
-
-    def add_usage(self, usage: Usage) -> None:
-        with self.lock:
-            self.usage.add(usage)
-        if self.purse is not None:
-            self.purse.add(usage)
-
-    def check_budget(self, turn: AgentTurn | None) -> list[Violation]:
-        """Refuse to go on once the time, the tokens or the model calls are over their budget."""
-        return self._refuse([self.purse.refusal(None) if self.purse else None], turn)
-
-    def _refuse(
-        self, found: Iterable[Violation | None], turn: AgentTurn | None, tool: str | None = None
-    ) -> list[Violation]:
-        violations = [violation for violation in found if violation is not None]
-        for violation in violations:
-            violation.tool = tool
-        agent, node = (turn.agent, turn.node) if turn else (None, None)
-        if violations:
-            self._correct(violations, turn)
-        return self.record(violations, agent, None, node)
-
-    def _correct(self, violations: Sequence[Violation], sender: AgentTurn | None) -> None:
-        """Spend a correction on them, if one is left. One model turn spends only one."""
-        if self.policy.mode == "observe" or self.tripped or not corrections.can_correct(violations):
-            return
-        with self.lock:
-            model_turn = sender.model_turn if sender else None
-            if not (model_turn and model_turn.corrected):
-                if self.corrections >= self.policy.corrections:
-                    return
-                self.corrections += 1
-            if model_turn is not None:
-                model_turn.corrected = True
-            corrections.correct(violations[0])
-
-    def escalate(self, violation: Violation) -> bool:
-        """Stop the request for a corrected violation that no model was told of after all."""
-        with self.lock:
-            if violation.outcome != "corrected" or self.tripped or violation not in self.violations:
-                return False
-            violation.args = (violation.summary,)
-            self._trip(violation)
-            return True
-
-    def leave_unanswered(self) -> Violation | None:
-        """Return the trip if it was to end in an answer, now marked as a plain stop."""
-        if self.tripped is None or self.tripped.outcome != "fallback":
-            return None
-        self.tripped.outcome = "stopped"
-        return self.tripped
-
-    def _trip(self, violation: Violation) -> None:
-        covered = any(violation.rule in rules for rules in self.answers.values())
-        violation.outcome = "fallback" if covered else "stopped"
-        self.tripped = self.tripped or violation
-
-    def record(
-        self,
-        violations: Iterable[Violation],
-        sender: str | None,
-        receiver: str | None,
-        node: PathNode | None,
-    ) -> list[Violation]:
-        """Record violations, and return those that are news. An enforced one is the last."""
-        recorded = []
-        for violation in violations:
-            violation.sender, violation.receiver = sender, receiver
-            violation.trace_id = self.trace_id
-            if self.policy.mode == "observe":
-                violation.mode = "observe"
-            if violation.mode == "observe":
-                violation.outcome = "observed"
-            violation.partial = "".join(self._last_text) or None
-            with self.lock:
-                if violation.mode == "observe" and not isinstance(violation, ToolBlocked):
-                    if violation.rule in self.observed:
-                        continue
-                    self.observed.add(violation.rule)
-                if node is not None and not violation.path:
-                    violation.hop, violation.path = node.hop, node.names()
-                self.violations.append(violation)
-                recorded.append(violation)
-                if violation.mode == "enforce":
-                    if violation.outcome == "stopped":
-                        self._trip(violation)
-                    break
-        return recorded
 
     def extend(self, node: PathNode, agent: str, fixed: bool = False) -> PathNode:
         bit = self._edges.setdefault((node.agent, agent), len(self._edges))
@@ -495,15 +316,6 @@ class Ledger:
             if usage is not None:
                 self.usage.add(usage.beyond(self.usage))
 
-    def adopt(self, violation: Violation, *, trips: bool) -> None:
-        """Take in a violation that another process has already recorded."""
-        self.violations.append(violation)
-        violation.partial = "".join(self._last_text) or None
-        if violation.mode == "observe":
-            violation.outcome = "observed"
-        elif trips:
-            self._trip(violation)
-
     def credit(self, branch: Branch, said: Hashable) -> None:
         """Count what a service said as said by the agent that called it from ``branch``."""
         if (caller := branch.within) is not None:
@@ -613,7 +425,7 @@ class Ledger:
         if violations:
             if picked and policy.corrections:
                 hops.advise(hop, policy, reachable, bool(limit))
-                self._correct(violations, sender)
+                self._correct(violations, sender.model_turn)
             recorded = self.record(violations, sender.agent, node.agent, node)
         if not violations or policy.mode == "observe":
             self.total += 1

@@ -68,6 +68,13 @@ class Repeats:
             self._calls = Repeats(self._parent and self._parent.calls)
         return self._calls
 
+    def is_under(self, other: Repeats) -> bool:
+        """Whether it is ``other``, or on a branch that was started from there."""
+        node: Repeats | None = self
+        while node is not None and node is not other:
+            node = node._parent
+        return node is not None
+
     def progressed(self) -> None:
         self._here += 1
         above = self._parent
@@ -93,6 +100,9 @@ class Repeats:
     def progress(self) -> int:
         """How often there has been progress on this branch or below it."""
         return self._here + self._below
+
+    def raise_to(self, key: Hashable, count: int) -> None:
+        self._counts[key] = max(self.count(key), count)
 
     def add(self, key: Hashable, amount: int) -> None:
         self._counts[key] = max(self.count(key) + amount, 0)

@@ -11,7 +11,7 @@ from hopguard.core.corrections import advise, call_something_else
 from hopguard.core.errors import ToolLoopDetected, Violation, quote
 from hopguard.core.handoffs import fingerprint
 from hopguard.core.paths import Repeats
-from hopguard.core.turns import AgentTurn
+from hopguard.core.turns import AgentTurn, ModelTurn
 
 MAX_KNOWN_CALLS = 4096  # an older call is new again, so a longer cycle than this isn't seen
 _HASH_BYTES = 12
@@ -41,14 +41,14 @@ class ToolLog:
     def __init__(self) -> None:
         self.started: set[str] = set()
         self.ran: set[str] = set()
-        self.is_whole = True  # False once tools have run of which we weren't told
+        self.losses = 0  # how often tools may have run of which we weren't told
         self.known: dict[bytes, int] = {}  # each call's hash, and when it was last counted
 
     def take_in(self, started: Iterable[str] | None, ran: Iterable[str] | None) -> None:
         """Add the lists from before a pause or from another process. ``None`` means lost."""
         self.started.update(started or ())
         self.ran.update(ran or ())
-        self.is_whole = self.is_whole and started is not None and ran is not None
+        self.losses += started is None or ran is None
 
     def remember(self, call: bytes, moment: int = 0) -> None:
         self.known.pop(call, None)
@@ -60,6 +60,7 @@ class ToolLog:
         self,
         rules: ToolRules,
         turn: AgentTurn | None,
+        model_turn: ModelTurn | None,
         branch: Repeats,
         names: Sequence[str],
         arguments: Any,
@@ -71,9 +72,7 @@ class ToolLog:
         """
         if rules.max_repeats is None or any(matches(name, rules.repeatable) for name in names):
             return None
-        model_turn = turn.model_turn if turn else None
-        # A model's calls are its agent's, whichever task or thread runs each of them.
-        counts = (turn.repeats if turn and model_turn else branch).calls
+        counts = _asked_on(turn, model_turn, branch).calls
         call = (fingerprint([names[0], arguments]) or b"")[:_HASH_BYTES]
         if call not in self.known:
             counts.progressed()
@@ -98,3 +97,12 @@ class ToolLog:
             tool=names[0],
         )
         return advise(loop, call_something_else(names[0]))
+
+
+def _asked_on(turn: AgentTurn | None, model_turn: ModelTurn | None, branch: Repeats) -> Repeats:
+    """A call counts where its model was called, whichever task or thread runs the tool."""
+    if model_turn is None:
+        return branch
+    if model_turn.branch is None:
+        return turn.repeats if turn else branch
+    return model_turn.branch if branch.is_under(model_turn.branch) else branch

@@ -177,9 +177,10 @@ Waiting = dict[str | None, list[PendingHandoff]]
 class ModelTurn:
     """One call of an agent's model, with all the tool calls and handoffs that it asks for."""
 
-    __slots__ = ("asked", "calls", "corrected", "number", "tokens")
+    __slots__ = ("asked", "branch", "calls", "corrected", "number", "tokens")
 
-    def __init__(self, before: ModelTurn | None) -> None:
+    def __init__(self, before: ModelTurn | None, branch: Repeats | None = None) -> None:
+        self.branch = branch  # where the app made it. None under an adapter: it is the agent's.
         self.number: int = before.number + 1 if before else 1
         self.tokens: int = before.tokens if before else 0  # of the agent's calls up to this one
         self.asked: Sequence[str] = ()  # the tools that it named, in order

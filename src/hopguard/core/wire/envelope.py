@@ -62,6 +62,7 @@ def save(ledger: Ledger, at: BranchState, *, pause: bool) -> Data:
             "limits": ledger.limits._asdict(),
             "total": ledger.total,
             "inside": at.inside and parts.save_turn(ledger, at.inside, message=pause),
+            "tallies": tallies.save(ledger, at.repeats),
             **save_progress(ledger, at, pause=pause),
         }
 
@@ -74,7 +75,6 @@ def save_progress(ledger: Ledger, at: BranchState, *, pause: bool = False) -> Da
         "after": at.after and parts.save_turn(ledger, at.after, message=pause),
         "waiting": [parts.save_pending(ledger, pending, at.after) for pending in at.waiting],
         "repeats": parts.save_repeats(at.repeats),
-        "tallies": tallies.save(ledger, at.repeats),
         "observed": sorted(ledger.observed),
         "tripped": ledger.tripped and save_violation(ledger.tripped),
     }
@@ -141,18 +141,22 @@ class ContinuedLedger(Ledger):
         self.received = self.constraints
         self.limits = self.limits.stricter(HopLimits(*map(data["limits"].get, HopLimits._fields)))
         self.total = self.received_total = data["total"]
+        self.received_tallies: Data | None = data.get("tallies")
+        self.least_version = data["v"]  # a guard that only observes still passes everything on
         if "options" in data:
             tallies.load_options(self, data["options"])
         if called and data.get("answers"):
             self.expect_answer("the caller", ANSWERABLE)
         inside = data["inside"] and parts.load_turn(self, data["inside"], CallPosition(self.root))
-        self.root = _Trunk(self.root.repeats, inside if called else None)
+        self.root = self._trunk = _Trunk(self.root.repeats, inside if called else None)
         after = data["after"] and parts.load_turn(self, data["after"], CallPosition(self.root))
         if start := after if called else inside or after:
             self.root.move(start)
+            if self.root.within is None:
+                self.inherited = start.own.inherited
         self.last: AgentTurn | None = None  # of the agents that this side's own code called
         self.offered = load_progress(self, data, after, CallPosition(self.root))
-        tallies.load(self, self.root.repeats, data.get("tallies"), paused=not called)
+        tallies.load(self, self.root.repeats, self.received_tallies, paused=not called)
         if data["tripped"]:
             load_violation(self, data["tripped"], trips=True)
 
@@ -174,6 +178,9 @@ class ContinuedLedger(Ledger):
             after = self.last or self.root.tip.turn
             waiting = [o for o in parts.pending_in(self, self.root) if o.sender is after]
             repeats = self.last.repeats if self.last else self.root.repeats
+            if self.last is None and (endpoint := self._trunk.first_fork):
+                for call, count in endpoint.repeats.calls.said().items():
+                    repeats.calls.raise_to(call, count)
             return BranchState(self.root.within, after, waiting, repeats)
 
     def onward(self) -> BranchState:
@@ -185,10 +192,11 @@ class ContinuedLedger(Ledger):
 class _Trunk(Branch):
     """A server runs an endpoint in a task or thread of its own, which is still the same line."""
 
-    __slots__ = ()
+    first_fork: Branch | None = None
 
     def fork(self, after: AgentTurn | None) -> Branch:
         branch = super().fork(after)
+        self.first_fork = self.first_fork or branch
         for said, count in self.repeats.said().items():
             branch.repeats.add(said, count)
         for call, count in self.repeats.calls.said().items():

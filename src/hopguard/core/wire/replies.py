@@ -27,6 +27,7 @@ def make(ledger: ContinuedLedger, raised: Violation | None) -> Data:
             "tool_ran": ledger.root.repeats.progress > 0,
             "taken": [i for i, pending in enumerate(ledger.offered) if pending not in left],
             "raised": envelope.save_violation(raised) if raised and not ledger.tripped else None,
+            "tallies": tallies.save_reply(ledger, at.repeats, ledger.received_tallies),
             **envelope.save_progress(ledger, at),
         }
 
@@ -53,7 +54,7 @@ def take(
         before = position.branch.repeats.said()
         envelope.load_progress(ledger, data, after, position)
         _credit(ledger, position, before)
-        tallies.take_reply(ledger, position.branch.repeats, data.get("tallies"), counted)
+        tallies.take_reply(ledger, position.branch, data.get("tallies"), counted)
         if saved := data["tripped"] or data["raised"]:
             error = envelope.load_violation(ledger, saved, trips=bool(data["tripped"]))
             return ledger.tripped or error

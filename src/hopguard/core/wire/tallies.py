@@ -10,17 +10,16 @@ from hopguard.core.budget import Budget, Usage
 from hopguard.core.ledger import Ledger
 from hopguard.core.paths import Repeats
 from hopguard.core.tool_log import ToolRules
+from hopguard.core.turns import Branch
 from hopguard.core.wire.parts import Data
 
-# So that they fit in a header. A longer list of tools counts as lost.
-_MOST_TOOLS = 100
-_LATEST_CALLS = 16
+_LATEST_CALLS = 16  # so that they fit in a header
 
 
 def version_for(ledger: Ledger) -> int:
     """An old service refuses version 2, so that is written only for what version 1 would lose."""
     needs = ledger.watches_tools or ledger.constraints.reads_tool_log
-    return 2 if needs and ledger.policy.mode == "enforce" else 1
+    return 2 if needs and ledger.policy.mode == "enforce" else ledger.least_version
 
 
 def save_options(ledger: Ledger) -> Data:
@@ -38,15 +37,13 @@ def load_options(ledger: Ledger, data: Data) -> None:
     ledger.restrict(rules, data["budget"] and Budget(**data["budget"]))
 
 
-def save(ledger: Ledger, repeats: Repeats, *, whole: bool = False) -> Data:
-    """With ``whole`` no list of tools is too long, since it stays in this process."""
+def save(ledger: Ledger, repeats: Repeats) -> Data:
     log, purse = ledger.tool_log, ledger.purse
-    fits = log.is_whole and (whole or len(log.started) <= _MOST_TOOLS)
     data: Data = {
         "corrections": ledger.corrections,
         "usage": dataclasses.astuple(ledger.usage),
-        "started": sorted(log.started) if fits else None,
-        "ran": sorted(log.ran) if fits else None,
+        "started": None if log.losses else sorted(log.started),
+        "ran": None if log.losses else sorted(log.ran),
     }
     if purse is not None:
         spent = dataclasses.astuple(purse.spent)
@@ -56,6 +53,24 @@ def save(ledger: Ledger, repeats: Repeats, *, whole: bool = False) -> Data:
         data["known"] = [call.hex() for call in list(log.known)[-_LATEST_CALLS:]]
         data["calls"] = [[agent, call.hex(), count] for (agent, call), count in counts]
     return data
+
+
+def save_reply(ledger: Ledger, repeats: Repeats, received: Data | None) -> Data:
+    """It names only the tools that the caller doesn't know of, and only a loss that is new."""
+    data, log, received = save(ledger, repeats), ledger.tool_log, received or {}
+    if log.losses <= (received.get("started") is None):
+        data["started"] = sorted(log.started.difference(received.get("started") or ()))
+        data["ran"] = sorted(log.ran.difference(received.get("ran") or ()))
+    if ledger.tool_rules.max_repeats:
+        data["new_call"] = ledger.root.repeats.calls.progress > 0
+    if ledger.purse is not None:
+        data["spent"]["waited"] = ledger.purse.stood_still()
+    return data
+
+
+def without_lists(envelope: Data) -> Data:
+    """Make room in a header. A condition of the far side's own then finds the lists lost."""
+    return {**envelope, "tallies": {**envelope["tallies"], "started": None, "ran": None}}
 
 
 def load(ledger: Ledger, repeats: Repeats, data: Data | None, *, paused: bool) -> None:
@@ -70,15 +85,17 @@ def load(ledger: Ledger, repeats: Repeats, data: Data | None, *, paused: bool) -
     _load_calls(ledger, repeats, data)
 
 
-def take_reply(ledger: Ledger, repeats: Repeats, data: Data | None, sent: Data) -> None:
+def take_reply(ledger: Ledger, branch: Branch, data: Data | None, sent: Data) -> None:
     """Add the difference, not the total: calls made side by side each started from the same one."""
     if data is None:
         return ledger.tool_log.take_in(None, None)
     ledger.add_usage(Usage(*data["usage"]).beyond(Usage(*sent["usage"])))
     ledger.catch_up(corrections=ledger.corrections + data["corrections"] - sent["corrections"])
-    if any(bytes.fromhex(call) not in ledger.tool_log.known for call in data.get("known", ())):
-        repeats.calls.progressed()
-    _load_calls(ledger, repeats, data)
+    if ledger.purse is not None and (spent := data.get("spent")):
+        ledger.purse.excuse(branch.within, spent["waited"], spent["seconds"])
+    if data.get("new_call"):
+        branch.repeats.calls.progressed()
+    _load_calls(ledger, branch.repeats, data)
 
 
 def _load_calls(ledger: Ledger, repeats: Repeats, data: Data) -> None:
@@ -86,5 +103,4 @@ def _load_calls(ledger: Ledger, repeats: Repeats, data: Data) -> None:
     for call in data.get("known", ()):
         ledger.tool_log.remember(bytes.fromhex(call))
     for agent, call, count in data.get("calls", ()):
-        key = agent, bytes.fromhex(call)
-        repeats.calls.add(key, max(count - repeats.calls.count(key), 0))
+        repeats.calls.raise_to((agent, bytes.fromhex(call)), count)

@@ -1,0 +1,124 @@
+"""A request's tool calls and model calls: counting them, and refusing one too many."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hopguard.core.budget import Budget, Purse, Usage
+from hopguard.core.errors import Violation
+from hopguard.core.paths import Repeats
+from hopguard.core.policy import Policy
+from hopguard.core.rulings import Rulings
+from hopguard.core.tool_log import ToolLog, ToolRules
+from hopguard.core.turns import AgentTurn, ModelTurn
+
+
+class Spending(Rulings):
+    """The part of a ledger that holds calls to the budget and to ``max_tool_repeats``."""
+
+    _loop_turn: ModelTurn | None = None  # the latest model call that was made in no agent
+
+    def __init__(self, policy: Policy) -> None:
+        Rulings.__init__(self, policy)
+        self.usage = Usage()
+        self.tool_log = ToolLog()
+        self._bind(policy.tool_rules, None if policy.budget is None else Purse(policy.budget))
+
+    def _bind(self, rules: ToolRules, purse: Purse | None) -> None:
+        self.tool_rules, self.purse = rules, purse
+        self.watches_tools = bool(purse or rules.max_repeats or rules.inherited)
+
+    def restrict(self, rules: ToolRules, budget: Budget | None) -> None:
+        """Take on another process's options, where they are stricter."""
+        purse = self.purse
+        if budget is not None:
+            purse = purse or Purse(budget)
+            purse.tighten(budget)
+        self._bind(self.tool_rules.stricter(rules), purse)
+
+    def ask_tool(
+        self,
+        turn: AgentTurn | None,
+        branch: Repeats,
+        names: Sequence[str],
+        arguments: Any,
+        made_at: int | None,
+    ) -> list[Violation]:
+        """Count a call towards a loop, whatever then comes of it, and check the budget."""
+        with self.lock:
+            loop = self.tool_log.count(
+                self.tool_rules, turn, self._model_turn(turn), branch, names, arguments, made_at
+            )
+            spent = self.purse.refusal("tool_calls") if self.purse else None
+            return self._refuse([spent, loop], turn, names[0])
+
+    def start_tool(self, turn: AgentTurn | None, names: Sequence[str]) -> list[Violation]:
+        """The gate has let a call through. It starts, unless the budget has run out meanwhile."""
+        observing, violations = self.policy.mode == "observe", []
+        if self.purse is not None and (spent := self.purse.spend("tool_calls", anyway=observing)):
+            violations = self._refuse([spent], turn, names[0])
+            if not observing:
+                return violations
+        self.tool_log.started.update(names)
+        self.usage.tool_calls += 1
+        if turn is not None:
+            turn.tool_calls += 1
+        return violations
+
+    def finish_tool(self, names: Sequence[str]) -> None:
+        """A call has ended with no error."""
+        self.tool_log.ran.update(names)
+
+    def start_model(self, turn: AgentTurn | None) -> list[Violation]:
+        """Count a model call that is about to start, unless the budget refuses it."""
+        observing, violations = self.policy.mode == "observe", []
+        if self.purse is not None and (spent := self.purse.spend("model_calls", anyway=observing)):
+            violations = self._refuse([spent], turn)
+            if not observing:
+                return violations
+        with self.lock:
+            self.usage.model_calls += 1
+            if turn is not None:
+                turn.model_turn = ModelTurn(turn.model_turn)
+        return violations
+
+    def model_called(self, turn: AgentTurn | None, branch: Repeats) -> None:
+        """Count a model call that the app has already made, on ``branch``."""
+        self.add_usage(Usage(model_calls=1))
+        with self.lock:
+            if turn is None:
+                self._loop_turn = ModelTurn(None, branch)
+            else:
+                turn.model_turn = ModelTurn(turn.model_turn, branch)
+
+    def finish_model(self, turn: AgentTurn | None, tokens: int, asked: Sequence[str] = ()) -> None:
+        self.add_usage(Usage(tokens=tokens))
+        if turn is not None and turn.model_turn is not None:
+            turn.model_turn.tokens += tokens
+            turn.model_turn.asked = asked
+
+    def add_usage(self, usage: Usage) -> None:
+        with self.lock:
+            self.usage.add(usage)
+        if self.purse is not None:
+            self.purse.add(usage)
+
+    def check_budget(self, turn: AgentTurn | None) -> list[Violation]:
+        """Refuse to go on once the time, the tokens or the model calls are over their budget."""
+        return self._refuse([self.purse.refusal(None) if self.purse else None], turn)
+
+    def _model_turn(self, turn: AgentTurn | None) -> ModelTurn | None:
+        return self._loop_turn if turn is None else turn.model_turn
+
+    def _refuse(
+        self, found: Iterable[Violation | None], turn: AgentTurn | None, tool: str | None = None
+    ) -> list[Violation]:
+        violations = [violation for violation in found if violation is not None]
+        if not violations:
+            return violations
+        for violation in violations:
+            violation.tool = tool
+        self._correct(violations, self._model_turn(turn))
+        agent, node = (turn.agent, turn.node) if turn else (None, None)
+        return self.record(violations, agent, None, node)
