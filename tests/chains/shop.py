@@ -47,8 +47,11 @@ def shop(provider=None, **options):
 def fan_out(guard, *, as_agent):
     """One request starts two runs side by side, each with a text of its own."""
 
+    async def look_up(text):
+        await guard.arun("front", text)
+
     async def research(task):
-        await asyncio.gather(guard.arun("front", "1"), guard.arun("front", "2"))
+        await asyncio.gather(look_up("1"), look_up("2"))
 
     async def serve():
         with guard.request("Compare them."):

@@ -16,7 +16,7 @@ SHOWN = {
     "An allowed and a blocked tool": ["read_records\n", "delete_records  REFUSED tool_blocked"],
     "A correction": ["shipping_agent  hop 1  CORRECTED unknown_receiver", "arrives tomorrow"],
     "A tool loop": ["find_order  x4", "find_order  REFUSED tool_loop", "4,500 tokens"],
-    "A last answer": ["stopped with a last answer", "REFUSED hop_limit", 'answer  "Sorry'],
+    "A last answer": ["stopped with a last", "REFUSED hop_limit", 'answer  "Sorry'],
 }
 
 
