@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import median_high
 
-from hopguard.telemetry._chains.chain import Chain, Spending
+from hopguard.telemetry._chains.chain import Chain, Consumption
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ def costs(chains: list[Chain]) -> list[Cost]:
     return [_of_group(limit, spent) for limit, spent in sorted(groups.items())]
 
 
-def _of_group(limit: str, spent: list[Spending]) -> Cost:
-    columns = dict(zip(Spending._fields, zip(*spent, strict=True), strict=True))
+def _of_group(limit: str, spent: list[Consumption]) -> Cost:
+    columns = dict(zip(Consumption._fields, zip(*spent, strict=True), strict=True))
     return Cost(
         limit=limit or None,
         requests=len(spent),

@@ -29,7 +29,7 @@ _KINDS: dict[str, tuple[Kind, str]] = {
 }
 
 
-class Spending(NamedTuple):
+class Consumption(NamedTuple):
     model_calls: int
     tool_calls: int
     tokens: int
@@ -62,7 +62,7 @@ class Step:
     path: str = ""
     hops: int = 0
     depth: int = 0
-    spent: Spending | None = field(default=None, compare=False)  # None if the span doesn't say
+    spent: Consumption | None = field(default=None, compare=False)  # None if the span doesn't say
     last_answer: bool = False
     separate: bool = False
 
@@ -191,7 +191,7 @@ def read_step(scope: str, attributes: Mapping[str, object], failed: bool) -> Ste
         path=text(names.PATH),
         hops=count(names.TOTAL_HOPS),
         depth=count(names.DEPTH),
-        spent=Spending(*map(count, used)) if names.TOOL_CALLS in attributes else None,
+        spent=Consumption(*map(count, used)) if names.TOOL_CALLS in attributes else None,
         last_answer=flag(names.LAST_ANSWER),
         separate=flag(names.SEPARATE),
     )
