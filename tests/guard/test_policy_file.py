@@ -1,8 +1,9 @@
 import json
+from contextlib import suppress
 
 import pytest
 
-from hopguard import ConfigurationError, Guard, Handoff, HandoffRefused, ToolBlocked
+from hopguard import ConfigurationError, Guard, Handoff, HandoffRefused, ToolBlocked, Violation
 from hopguard._api.policy_file import PolicyFile
 from tests.pages import read
 from tests.watching import TEXT, relay
@@ -40,6 +41,31 @@ def test_a_policy_holds_however_it_was_saved(tmp_path, content):
         relay(guard, "billing")(then=Handoff("triage"))
 
 
+def test_the_options_for_ending_well_hold(tmp_path):
+    guard = load(
+        tmp_path,
+        'max_hops = 2\ncorrections = 1\nmax_tool_repeats = 1\nrepeatable = ["poll"]\n'
+        'inherit_tools = true\nfallback_message = "Sorry."\n'
+        "[budget]\ntool_calls = 4\nmodel_calls = 1\ntokens = 1\nseconds = 600\n"
+        '[agents.boss]\ntools = ["poll", "look"]',
+    )
+    poll, look, drop = (guard.tool(lambda: None, name=name) for name in ("poll", "look", "drop"))
+
+    @guard.agent
+    def worker():
+        for tool in (drop, poll, poll, look, look, poll, poll):
+            with suppress(Violation):
+                tool()
+
+    with guard.request(TEXT) as request:
+        assert guard.run(guard.agent(lambda task: worker(), name="boss"), TEXT) == "Sorry."
+    assert [(v.rule, v.outcome) for v in request.violations] == [
+        ("tool_not_allowed", "blocked"),
+        ("tool_loop", "corrected"),
+        ("budget", "fallback"),
+    ]
+
+
 def test_overrides_win(tmp_path):
     assert load(tmp_path, 'mode = "enforce"', max_hops=1, mode="observe").mode == "observe"
 
@@ -51,6 +77,13 @@ def test_overrides_win(tmp_path):
         ("", "max_hops: set it"),
         ('max_hops = "2"', "max_hops: Input should be a valid integer"),
         ("max_hops = -1", "max_hops: Input should be greater"),
+        ("max_hops = 1\ncorrections = -1", "corrections: Input should be greater"),
+        ("max_hops = 1\nmax_tool_repeats = 0", "max_tool_repeats: Input should be greater"),
+        ("max_hops = 1\n[budget]\ntokens = -1", "budget.tokens: Input should be greater"),
+        ("max_hops = 1\n[budget]\nseconds = inf", "`seconds` must be"),
+        ("max_hops = 1\n[budget]\ntoken = 1", "budget.token: unknown key (did you mean tokens?)"),
+        ("max_hops = 1\nbudget = 5", "budget: write it as a table"),
+        ("max_hops = 1\ntokens = 5", "tokens: unknown key (move it under [budget])"),
         ('max_hops = 1\nname = ""', "`name` must be"),
         ("max_hops = 1\napproval_timeout = inf", "approval_timeout"),
         ('max_hops = 1\nmode = "watch"', "mode: Input should be 'enforce' or 'observe'"),

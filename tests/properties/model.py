@@ -3,6 +3,7 @@
 "Unstated" marks a choice that those rules leave open.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -11,6 +12,14 @@ from itertools import pairwise
 class Refusal(Exception):
     rule: str
     path: tuple | None = None  # Of a refused hop.
+
+
+@dataclass(eq=False)
+class Answer:
+    """One answer of a model, with all that it asks for."""
+
+    calls: set = field(default_factory=set)
+    corrected: bool = False
 
 
 @dataclass(eq=False)
@@ -75,7 +84,20 @@ class Saying:
 
 
 class Model:
-    def __init__(self, names, forbidden, *, max_hops, max_total_hops, max_repeats, mode):
+    def __init__(
+        self,
+        names,
+        forbidden,
+        budget,
+        *,
+        max_hops,
+        max_total_hops,
+        max_repeats,
+        max_tool_repeats,
+        repeatable,
+        corrections,
+        mode,
+    ):
         self.names, self.forbidden = names, set(forbidden)
         self.max_hops, self.max_total, self.max_repeats = max_hops, max_total_hops, max_repeats
         self.enforcing = mode == "enforce"
@@ -83,6 +105,10 @@ class Model:
         self.total, self.longest, self.entered, self.tripped = 0, (), False, None
         self.offers, self.violations, self.handoffs = {}, [], []
         self.said = []  # Since a tool last ran. Repeats are modelled on one branch only.
+        self.max_tool_repeats, self.repeatable = max_tool_repeats, repeatable
+        self.corrections_left, self.budget, self.spent = corrections, budget, Counter()
+        self.ever_called, self.called = set(), Counter()  # The second, since a new call.
+        self.answers = {}  # The latest of each running agent, and under None, of the user's loop.
 
     def call(self, place, name, task):
         self._unless_tripped()
@@ -96,7 +122,7 @@ class Model:
             call.context = offer.number if offer.clear else None
         elif place.inside:
             call.sayings = [Saying(name, (place.inside.path[-1], task))]
-            call.path = self._hop(place.inside.path, name, *call.sayings)
+            call.path = self._hop(place.inside.path, name, *call.sayings, picked_by=place.inside)
             place.inside.sayings += call.sayings
         elif before is None:
             call.opens, call.path = not self.entered, self._entry(name)
@@ -122,18 +148,49 @@ class Model:
         offer, saying = Offer(call, receiver, task, number), None
         if receiver is not None:
             saying = Saying(receiver, offer.words)
-            self._hop(call.path, receiver, saying, fault)
+            self._hop(call.path, receiver, saying, fault, picked_by=call)
         elif fault:
             self._refuse(fault)
         self.offers[offer] = saying
 
-    def tool(self, name):
+    def model_call(self, place):
         self._unless_tripped()
+        self.answers[place.inside] = Answer()
+        self.spent["model_calls"] += 1
+        if self._is_over("model_calls", 0):
+            self._refuse("budget")
+
+    def tool(self, place, name, argument):
+        self._unless_tripped()
+        loops = self._loops(place.inside, name, argument)
+        # Unstated: a spent budget comes before a loop, and both before a constraint.
+        for rule in filter(
+            None, (self._is_over("tool_calls", 1) and "budget", loops and "tool_loop")
+        ):
+            self._correct(rule, None, place.inside)
+            self._refuse(rule)
         if name in self.forbidden:
-            self.violations.append("tool_blocked")
+            self.violations.append(("tool_blocked", "blocked" if self.enforcing else "observed"))
             if self.enforcing:
                 raise Refusal("tool_blocked")
         self.said = []
+        self.spent["tool_calls"] += 1
+
+    def _is_over(self, kind, more):
+        return self.budget[kind] is not None and self.spent[kind] + more > self.budget[kind]
+
+    def _loops(self, agent, name, argument):
+        if self.max_tool_repeats is None or name in self.repeatable:
+            return False
+        call, answer = (name, argument), self.answers.get(agent, Answer())
+        if call not in self.ever_called:
+            self.ever_called.add(call)
+            self.called.clear()
+        key = agent and agent.path[-1], call
+        if call not in answer.calls or not self.called[key]:
+            self.called[key] += 1
+        answer.calls.add(call)
+        return self.called[key] > self.max_tool_repeats
 
     def _take_offer(self, place, name, task):
         # Unstated: a handoff waits in the loop or the agent that called its sender.
@@ -156,7 +213,7 @@ class Model:
         self.entered = True
         return (name,)
 
-    def _hop(self, path, receiver, saying=None, fault=None):
+    def _hop(self, path, receiver, saying=None, fault=None, picked_by=None):
         onward = (*path, receiver)
         over = len(path) > self.max_hops or self.total >= self.max_total
         repeats = sum(vars(earlier) == vars(saying) for earlier in self.said) if saying else 0
@@ -165,18 +222,27 @@ class Model:
         self.handoffs.append((path[-1], receiver, len(path), label))
         unknown = receiver not in self.names
         # Unstated: which of several broken rules is the one raised.
-        for rule in (unknown and "unknown_receiver", fault, over and "hop_limit"):
-            if rule:
-                self._refuse(rule, onward)
-        if stuck:
-            self._refuse("ping_pong", onward)
+        rules = unknown and "unknown_receiver", fault, over and "hop_limit", stuck and "ping_pong"
+        for rule in filter(None, rules):
+            if picked_by and not fault:
+                self._correct(rule, onward, picked_by)
+            self._refuse(rule, onward)
         self.said += [saying] if saying else []
         self.total += 1
         return onward
 
+    def _correct(self, rule, path, agent):
+        answer = self.answers.get(agent, Answer())
+        if self.enforcing and (answer.corrected or self.corrections_left):
+            self.corrections_left -= not answer.corrected
+            answer.corrected = True
+            self.violations.append((rule, "corrected"))
+            raise Refusal(rule, path)
+
     def _refuse(self, rule, path=None):
-        if rule not in self.violations:
-            self.violations.append(rule)
+        violation = rule, "stopped" if self.enforcing else "observed"
+        if violation not in self.violations:
+            self.violations.append(violation)
         if self.enforcing:
             self.tripped = Refusal(rule, path)
             raise self.tripped

@@ -114,6 +114,8 @@ class Rig:
                     self._starting = body
                     called_here = self._guarded[name][False](task)
                     self._work.append(asyncio.create_task(self._report(called_here)))
+                case ("model",):
+                    await self._report(self._count_model_call())
                 case "branch", other:
                     other.work = self._start_branch(other)
                     self._work.append(other.work)
@@ -122,6 +124,9 @@ class Rig:
     async def _call(self, name, task, threaded):
         result = self._guarded[name][threaded](task)
         return result if threaded else await result
+
+    async def _count_model_call(self):
+        self._guard.count_model_call()
 
     def _start_branch(self, station):
         if not station.threaded:

@@ -9,13 +9,13 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from hopguard import Constraint, Handoff, Violation
+from hopguard import Budget, Constraint, Handoff, Violation
 from tests.properties.model import Call, Model, Place, Refusal
 from tests.properties.rig import Failure, Rig, Station
 from tests.watching import RULES, TEXT, Telemetry
 
 AGENTS = ["a", "b", "c"]
-TOOLS = ["search", "refund", "delete_records", "drop_table"]
+TOOLS = ["search", "refund", "delete_records", "drop_table", "poll"]
 TASKS = ["", "first job", "second job"]
 COPIES = {
     None: {},
@@ -64,14 +64,20 @@ class OneBranch(RuleBasedStateMachine):
         mode=st.sampled_from(["enforce", "observe"]),
         max_hops=st.sampled_from([4, 30, 2, 7, 1, 0]),
         max_total_hops=st.sampled_from([100, 30, 12, 3]),
+        corrections=st.sampled_from([0, 2, 9]),
+        tool_calls=st.sampled_from([None, 12, 3]),
+        model_calls=st.sampled_from([None, 8, 3]),
         team=st.sampled_from([2, 3]),
     )
-    def open_request(self, data, team, **limits):
+    def open_request(self, data, team, tool_calls, model_calls, **limits):
+        budget = {"tool_calls": tool_calls, "model_calls": model_calls}
+        limits |= {"max_tool_repeats": data.draw(self.repeats), "repeatable": ["poll"]}
         limits["max_repeats"] = data.draw(self.repeats)
         self.team = AGENTS[:team]
         self.telemetry = Telemetry()
-        self.model = Model(AGENTS, ["delete_records", "drop_table"], **limits)
-        self.rig = Rig(self.telemetry.guard(constraints=RULES, **limits), AGENTS, TOOLS)
+        self.model = Model(AGENTS, ["delete_records", "drop_table"], budget, **limits)
+        guard = self.telemetry.guard(constraints=RULES, budget=Budget(**budget), **limits)
+        self.rig = Rig(guard, AGENTS, TOOLS)
         self.ready = [Spot(self.rig.root, self.model.root)]
 
     def spot(self, pick, fits=lambda spot: True):
@@ -101,11 +107,11 @@ class OneBranch(RuleBasedStateMachine):
             self.ready.remove(spot)
         return self.ready[-1]
 
-    def use(self, spot, name):
+    def use(self, spot, name, argument=""):
         """Enter a tool. It may call agents, and does so from where its caller stands."""
         body = Spot(self.rig.station(spot.station.threaded), spot.place, None, spot, spot.seen)
-        got = self.rig.order(spot.station, "call", name, "", body.station)
-        if refusal := expect(self.model.tool, name):
+        got = self.rig.order(spot.station, "call", name, argument, body.station)
+        if refusal := expect(self.model.tool, spot.place, name, argument):
             return assert_refused(got, refusal)
         assert isinstance(got, tuple)
         self.ready[self.ready.index(spot)] = body
@@ -184,6 +190,24 @@ class OneBranch(RuleBasedStateMachine):
         if (body := self.use(self.spot(pick), name)) and not stay:
             self.end(body, "return")
 
+    @rule(
+        pick=picks,
+        calls=st.lists(st.tuples(st.sampled_from(TOOLS), st.sampled_from(TASKS)), max_size=2),
+        rounds=st.integers(1, 3),
+        counted=st.booleans(),
+    )
+    def call_tools_in_rounds(self, pick, calls, rounds, counted):
+        spot = self.spot(pick)
+        for _ in range(rounds):
+            if counted:
+                got = self.rig.order(spot.station, "model")
+                if refusal := expect(self.model.model_call, spot.place):
+                    return assert_refused(got, refusal)
+                assert got is None
+            for name, argument in calls:
+                if body := self.use(spot, name, argument):
+                    self.end(body, "return")
+
     @precondition(lambda self: self.model.total > 2 and "refund" not in self.model.forbidden)
     @rule()
     def add_a_constraint(self):
@@ -194,7 +218,7 @@ class OneBranch(RuleBasedStateMachine):
     def the_view_agrees(self):
         view, model = self.rig.view, self.model
         assert (view.hops, view.path) == (model.total, model.longest)
-        assert [violation.rule for violation in view.violations] == model.violations
+        assert [(v.rule, v.outcome) for v in view.violations] == model.violations
 
     def teardown(self):
         if self.rig is None:

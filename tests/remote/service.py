@@ -35,6 +35,11 @@ def run(name: str, task: Task):
     return team.agents[name](task)
 
 
+@app.post("/read")
+def read(page: Task):
+    return team.read(page)
+
+
 @app.post("/own-request/{name}")
 def run_in_own_request(name: str, task: Task):
     with guard.request(task):

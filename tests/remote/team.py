@@ -34,6 +34,28 @@ def make_team(guard, reach=None):
     def look():
         return "seen"
 
+    @guard.tool
+    def read(page):
+        return page
+
+    @agent
+    def reader(task):
+        """The task's last line names the pages to read."""
+        guard.count_model_call(tokens=10)
+        return [read(page) for page in task.rsplit("\n", 1)[-1].split()]
+
+    @agent
+    def looker(task):
+        return look()
+
+    @agent
+    def errand(task):
+        return reach("wiper", "go")
+
+    @agent
+    def wordy(task):
+        return Handoff(receiver="back", task="a long task " * 250)
+
     @agent
     def triage(task):
         return reach("billing", "yours")
@@ -83,7 +105,7 @@ def make_team(guard, reach=None):
     def broken(task):
         raise ZeroDivisionError
 
-    return SimpleNamespace(**agents, agents=agents, erase=erase)
+    return SimpleNamespace(**agents, agents=agents, erase=erase, look=look, read=read)
 
 
 def facts():

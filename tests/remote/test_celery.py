@@ -9,7 +9,17 @@ import pytest
 from celery import chain, chord
 
 import hopguard
-from hopguard import ConfigurationError, EnvelopeRejected, HopLimitExceeded, NoRequest, ToolBlocked
+from hopguard import (
+    Budget,
+    BudgetExceeded,
+    ConfigurationError,
+    EnvelopeRejected,
+    HopLimitExceeded,
+    NoRequest,
+    ToolBlocked,
+    ToolLoopDetected,
+)
+from tests.guard.clocks import Clock
 from tests.observability.servers import eventually, free_port
 from tests.remote import processes
 from tests.remote.team import LONG_WORDS, NO_ERASING, OTHER_KEY, WORDS, make_guard, make_team
@@ -247,3 +257,54 @@ def test_a_task_that_starts_no_agent_passes_on_the_sender_and_its_waiting_handof
         plain, handed = result(boss(False)), result(boss(True))
     assert plain["path"] == ["boss", "witness"]
     assert (handed["path"], handed["context"]) == (["boss", "first", "witness"], {"n": 1})
+
+
+@pytest.mark.parametrize(
+    ("options", "stop"),
+    [
+        ({"max_tool_repeats": 2}, ToolLoopDetected),
+        ({"budget": Budget(tool_calls=2)}, BudgetExceeded),
+        ({"budget": Budget(model_calls=2)}, BudgetExceeded),
+        ({"budget": Budget(tokens=20)}, BudgetExceeded),
+    ],
+    ids=str,
+)
+def test_a_chain_shares_its_tool_counts_and_its_budget(sender, options, stop):
+    app = sender(guard=options)
+    with app.guard.request(WORDS):
+        assert result(app.steps("reader", "reader").delay()) == ["next"]
+        with pytest.raises(stop):
+            result(app.steps("reader", "reader", "reader").delay())
+
+
+def test_a_task_that_waited_past_the_time_budget_runs_no_agent(sender, monkeypatch):
+    app = sender(guard={"budget": Budget(seconds=600)})
+    with app.guard.request(WORDS):
+        assert result(app.steps("looker").delay()) == "seen"
+    Clock(monkeypatch).now = time.time() - 601
+    with app.guard.request(WORDS), pytest.raises(BudgetExceeded, match="seconds=600"):
+        result(app.steps("looker").delay())
+
+
+def test_a_later_task_knows_which_tools_ran(sender):
+    app = sender()
+    with app.guard.request(WORDS, constraints=[{**NO_ERASING, "when": "!('look' in ran)"}]):
+        last = app.steps("careful", "looker", "careful").delay()
+    assert (result(last.parent.parent)["erased"], result(last)["erased"]) == (None, "erased")
+
+
+@pytest.mark.parametrize(("tools", "erased"), [(["look"], None), (["erase"], "erased")])
+def test_every_task_of_a_chain_inherits_the_senders_tools(sender, tools, erased):
+    app = sender(guard={"inherit_tools": True})
+    steps = app.steps("careful", "witness", "careful")
+    with app.guard.request(WORDS):
+        last = app.guard.agent(lambda: steps.delay(), name="boss", tools=tools)()
+    assert (result(last.parent.parent)["erased"], result(last)["erased"]) == (erased, erased)
+
+
+def test_retries_spend_the_budget(sender):
+    app = sender(guard={"budget": Budget(tool_calls=2)})
+    with app.guard.request(WORDS):
+        assert result(app.send_task("flaky", (1,)))["erased"] == "erased"
+        with pytest.raises(BudgetExceeded):
+            result(app.send_task("flaky", (2,)))

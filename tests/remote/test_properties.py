@@ -67,7 +67,7 @@ def test_every_one_character_change_and_every_cut_is_rejected():
 
 @seeded
 @given(st.binary())
-@example(b'{"v": 2, "kind": "request"}')
+@example(b'{"v": 3, "kind": "request"}')
 @example(b'{"v": 1, "kind": "reply"}')
 @example(b"[]")
 def test_other_things_sealed_with_the_key_are_rejected(plain):

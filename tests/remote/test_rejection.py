@@ -31,7 +31,7 @@ def bad_envelopes():
         "expired": (expired, "older than max_age"),
         "oversized": (token("card 4242" * 2000), "longer than"),
         "another key": (token(keys=[OTHER_KEY]), "another key"),
-        "newer": ("hg2" + good[3:], "newer format"),
+        "newer": ("hg3" + good[3:], "newer format"),
     }
 
 

@@ -230,7 +230,7 @@ def test_age_and_keys(monkeypatch):
         (None, "altered"),
         ("", "altered"),
         ("hg1.é", "altered"),
-        ("hg2.AAAA", "newer format"),
+        ("hg3.AAAA", "newer format"),
         pytest.param("hg1." + "A" * 32_000_000, "longer than", id="oversized"),
     ],
 )

@@ -147,6 +147,10 @@ def _explain(problem: ErrorDetails) -> str:
     key = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in where).lstrip(".")
     if where in (("constraints",), ("agents",)) and problem["type"] in ("list_type", "dict_type"):
         return f"{key}: write each as a table, [[constraints]] or [agents.NAME]"
+    if where == ("budget",):
+        return f"{key}: write it as a table, [budget], with {', '.join(BudgetTable.model_fields)}"
+    if key in BudgetTable.model_fields:
+        return f"{key}: unknown key (move it under [budget])"
     if problem["type"] != "extra_forbidden":
         return f"{key}: {problem['msg']}"
     table: type[BaseModel] = PolicyFile

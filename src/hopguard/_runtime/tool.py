@@ -12,6 +12,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
 from hopguard._runtime.callbacks import ask, ask_async
+from hopguard._runtime.context import owner
 from hopguard._runtime.request import REQUEST_PROBES, Clearance, OpenRequest, report_no_request
 from hopguard.core import gate
 from hopguard.core.budget import Activity
@@ -100,7 +101,7 @@ class GatedCall:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        purse, wait = self.request.ledger.purse, Activity("approval", self.turn)
+        purse, wait = self.request.ledger.purse, Activity("approval", self.turn, id(owner()))
         if purse is not None:
             purse.start(wait)
         try:
@@ -171,7 +172,7 @@ class GatedCall:
     def _start(self) -> list[Violation]:
         ledger, self._started = self.request.ledger, True
         if ledger.purse is not None:
-            self._activity = ledger.purse.start(Activity("tool", self.turn))
+            self._activity = ledger.purse.start(Activity("tool", self.turn, id(owner())))
         return ledger.start_tool(self.turn, self.names)
 
     def _judge(self, arguments: Arguments) -> gate.Verdict:

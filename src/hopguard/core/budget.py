@@ -65,6 +65,7 @@ class Activity:
 
     kind: Literal["agent", "tool", "model", "approval"]
     turn: AgentTurn | None
+    runs_in: int | None = None  # the task or thread, for a tool or a wait
 
 
 class Purse:
@@ -164,8 +165,10 @@ class Purse:
         callers = {caller for turn in waits for caller in _callers(turn)}
         held_up: dict[str, Collection[AgentTurn | None]]
         held_up = {"agent": {*waits, *callers}, "tool": callers, "approval": set(waits)}
+        waiting = {one.runs_in for one in self._waits}  # a tool may have called the one that waits
         idle = bool(waits) and all(
-            one.turn in held_up.get(one.kind, ()) for one in self._activities
+            one.turn in held_up.get(one.kind, ()) or one.runs_in in waiting
+            for one in self._activities
         )
         self._seconds, self._since = self.seconds(), None if idle else time.monotonic()
 
