@@ -6,6 +6,7 @@ import sys
 
 from cryptography.fernet import Fernet
 
+from hopguard import Budget
 from tests.observability.servers import free_port
 from tests.pages import ROOT, read, run, run_page
 from tests.remote import processes
@@ -42,7 +43,7 @@ def test_the_envelope_page(tmp_path):
 
 
 def test_the_envelope_page_names_every_field(pair, caller):
-    team = caller(pair[0], max_hops=1)
+    team = caller(pair[0], max_hops=1, max_tool_repeats=2, budget=Budget(seconds=600))
     with team.guard.request("hi") as request:
         team.front("go")
         snapshot = request.snapshot()
@@ -50,7 +51,7 @@ def test_the_envelope_page_names_every_field(pair, caller):
     fields = set()
     for token in (snapshot, refusal.headers["hopguard-reply"]):
         json.loads(Fernet(KEY).decrypt(token[4:]), object_hook=fields.update)
-    assert {"to", "ping_pong", "unclear"} <= fields
+    assert {"to", "ping_pong", "unclear", "options", "waited", "new_call"} <= fields
     assert fields - set(re.findall(r"`(\w+)`", read("docs/envelope.md"))) == {"order"}
 
 

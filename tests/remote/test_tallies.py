@@ -1,7 +1,7 @@
 """Versions, and the counts that envelopes and replies carry, with every guard in this process."""
 
 import json
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -237,6 +237,17 @@ def test_spent_corrections_cross_a_pause():
     with pytest.raises(UnknownReceiver) as caught, guard.resume(request.snapshot()):
         team.lost("go")
     assert caught.value.outcome == "stopped"
+
+
+@pytest.mark.parametrize("here", ["Sorry.", None])
+@pytest.mark.parametrize("there", ["Sorry, from far away.", None])
+def test_only_the_first_caller_answers_and_the_service_knows_whether_it_will(here, there):
+    guard, seen = make_guard(max_hops=2, fallback_message=here), []
+    far = Peer(guard, fallback_message=there, on_violation=lambda v: seen.append(v.outcome))
+    boss = guard.agent(lambda task: far(lambda: far.guard.run("front", "go")), name="boss")
+    with nullcontext() if here else pytest.raises(HopLimitExceeded):
+        assert guard.run(boss, TEXT) == here
+    assert seen == ["fallback" if here else "stopped"]
 
 
 def test_partial_is_in_no_envelope_and_no_reply():

@@ -219,7 +219,7 @@ class AgentCall(GuardedCall, AgentStart):
 
     def produced(self, value: Any) -> None:
         decorated = self._decorated
-        if isinstance(value, str):
+        if type(value) is not Handoff and isinstance(value, str):
             self._said(value)
         if decorated.handoff is not None:
             value = decorated.config.consult("handoff", self._extract, value)
@@ -278,7 +278,7 @@ class AgentCall(GuardedCall, AgentStart):
         if decorated.visible is not None:
             request.ledger.note_shared(words=True)
             self.args, self.kwargs = decorated.with_package(self.args, self.kwargs, active.package)
-        self.trace_context = active.trace_context
+        self.trace_context = active.handle.context if active.handle else None
 
     def _open_request(self, name: str, prompt: Any) -> RequestEntry:
         config = self._decorated.config

@@ -25,7 +25,6 @@ from hopguard._runtime.request import OpenRequest, outside, report_no_request
 from hopguard._runtime.tool import GatedCall, Repeat
 from hopguard.core.arguments import Binder
 from hopguard.core.conditions import Undecidable
-from hopguard.core.gate import is_free
 from hopguard.core.options import a_name
 from hopguard.core.tool_log import now
 from hopguard.telemetry._spans import SpanHandle
@@ -65,22 +64,23 @@ class DecoratedTool:
         scope = SCOPES.get().get(self.config)
         if scope is None or scope.locator is not None or not self._plain:
             return self._run(ToolCall(self, scope, args, kwargs), self.fn)
-        request, turn, handle = scope.request, scope.branch.within, None
-        recorder, ledger = request.recorder, request.ledger
+        request, turn = scope.request, scope.branch.within
+        recorder, ledger, name = request.recorder, request.ledger, self.name
         if (
             request.ended
             or ledger.tripped
             or recorder.captures
-            or not is_free(ledger, turn, self.name)
+            or not ledger.start_free_tool(turn, name)
         ):
             return self._run(ToolCall(self, scope, args, kwargs), self.fn)
         # The short way, which most calls take: all that is left to do is the span.
         if ledger.limits.max_repeats:
             ledger.tool_ran(take_position(scope)[0].branch.repeats)
-        ledger.start_tool(turn, self.names)
-        if recorder.tracer is not None:
-            handle = recorder.tool(self.name, turn, otel.get_current())
-        token = None if handle is None else otel.attach(handle.context)
+        handle = token = None
+        if recorder.tracer is not None and (
+            handle := recorder.tool(name, turn, otel.get_current())
+        ):
+            token = otel.attach(handle.context)
         try:
             result = self.fn(*args, **kwargs)
             if type(result) in UNFINISHED:
@@ -92,7 +92,8 @@ class DecoratedTool:
         finally:
             if token is not None:
                 otel.detach(token)
-        ledger.finish_tool(self.names)
+        if name not in ledger.tool_log.ran:
+            ledger.finish_tool(self.names)
         if handle is not None:
             handle.end()
         return result
@@ -118,12 +119,14 @@ class ToolCall(GuardedCall):
 
     def begin(self) -> None:
         if gated := self._open():
-            gated.clear(self._arguments, self._repeat(gated))
+            if not gated.start_free():
+                gated.clear(self._arguments, self._repeat(gated))
             self._cleared(gated)
 
     async def begin_async(self) -> None:
         if gated := self._open():
-            await gated.clear_async(self._arguments, self._repeat(gated))
+            if not gated.start_free():
+                await gated.clear_async(self._arguments, self._repeat(gated))
             self._cleared(gated)
 
     def finish(self, error: BaseException | None) -> None:
@@ -168,7 +171,7 @@ class ToolCall(GuardedCall):
         self._gated = gated
         if gated.handle is not None:
             self.trace_context = gated.handle.context
-        if self._scope is not None:
+        if self._scope is not None and gated.request.ledger.limits.max_repeats:
             gated.request.ledger.tool_ran(self._scope.branch.repeats)
 
     def _claim(self, request: OpenRequest, scope: Scope) -> bool:

@@ -130,8 +130,7 @@ class OutgoingCall:
         """Tell the far side whether a stop ends in an answer, and how a long reply can come."""
         if not self._sealer.has_store:
             self.data["no_store"] = True
-        if any("budget" in rules for rules in self.request.ledger.answers.values()):
-            self.data["answers"] = True
+        self.data["answers"] = any("budget" in r for r in self.request.ledger.answers.values())
 
     def header(self, keep: float, at: float = 0) -> Header:
         return Header(self._sealer, "request", self.data, keep, at=at)
@@ -182,6 +181,7 @@ class IncomingCall:
         self._opened = opened
         self._header = header
         self.request = self._entry.request
+        self.request.replies = "answers" in opened.data
 
     @contextmanager
     def inside(self) -> Iterator[None]:

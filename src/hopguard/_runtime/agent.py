@@ -171,7 +171,8 @@ class ActiveAgent:
         request = self.request
         if handoff is None or request.ended:
             return
-        request.check()
+        if (tripped := request.ledger.tripped) is not None:
+            raise tripped
         if not handoff.receiver and (router := request.config.router):
             receiver = request.config.consult("router", router, self._unrouted(handoff))
             handoff = dataclasses.replace(handoff, receiver=receiver)
@@ -219,8 +220,9 @@ def start_agent(
     span: Span | None = None,
 ) -> ActiveAgent:
     """Give ``agent`` control, or raise."""
-    request.check()
     ledger = request.ledger
+    if ledger.tripped is not None:
+        raise ledger.tripped
     if ledger.purse is not None:
         request.report(
             ledger.check_budget(position.branch.within or position.tip.turn),

@@ -127,6 +127,8 @@ class RequestEntry:
         self.branch = ledger.root
         recorder = self.request.recorder
         recorder.open(self.trace_context, span)
+        if self._join and self.outer is not None and self.outer.branch.within is None:
+            recorder.mark_separate()
         self.trace_context = recorder.workflow.context if recorder.workflow else None
         for probe in REQUEST_PROBES:
             probe.opened(self.request)

@@ -25,7 +25,7 @@ class LastAnswer:
     def expect(self, *, holds_text: bool) -> None:
         """Say whether the run's result can be text, as things stand."""
         has_one = self._request.config.fallback_message is not None
-        can_answer = has_one and holds_text and self.is_outermost
+        can_answer = has_one and holds_text and self.is_outermost and not self._request.replies
         if can_answer != self._can_answer:
             self._can_answer = can_answer
             self._request.ledger.expect_answer(self, ANSWERABLE if can_answer else ())

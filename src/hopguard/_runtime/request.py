@@ -63,6 +63,7 @@ class OpenRequest:
         self.cleared: list[Clearance] = []
         self.pinned: dict[int, object] = {}  # objects whose ids count as something said
         self.open_runs = 0  # of guard.run and of frameworks
+        self.replies = False  # a caller in another process waits, and has the last word
         self.answered = False  # a run has given the last answer, so leaving raises nothing
         self._holds = 1
         self._error: BaseException | None = None
@@ -111,7 +112,7 @@ class OpenRequest:
                 return False
             self.ended = True
         error, self._error = self._error, None
-        self.recorder.close(error)
+        self.recorder.close(error, self.answered)
         return True
 
     def surface(self, error: BaseException | None) -> None:

@@ -67,8 +67,17 @@ class GatedCall:
         self.args: dict[str, Any] | None = None  # as the rules saw them, if any looked
         self.handle = request.recorder.tool(tool, turn, parent, span)
 
+    def start_free(self) -> bool:
+        """Start a call that there is nothing to judge or record of. Any other must `clear`."""
+        request = self.request
+        if len(self.names) == 1 and not request.recorder.captures:
+            self._started = request.ledger.start_free_tool(self.turn, self.tool)
+        return self._started
+
     def clear(self, arguments: Arguments, repeat: Repeat) -> None:
         """Return if the call may run. Otherwise end its span and raise."""
+        if self.start_free():
+            return
         try:
             for asking in self._askings(arguments, repeat):
                 with asking, self._waiting():
@@ -78,6 +87,8 @@ class GatedCall:
             raise
 
     async def clear_async(self, arguments: Arguments, repeat: Repeat) -> None:
+        if self.start_free():
+            return
         try:
             for asking in self._askings(arguments, repeat):
                 with asking, self._waiting():
@@ -118,8 +129,9 @@ class GatedCall:
                 self.handle.set(names.TOOL_ARGUMENTS, json.dumps(arguments(), ensure_ascii=False))
         if ledger.watches_tools:
             request.report(count_call(ledger, self.turn, self.names, repeat), self.handle)
-        elif len(self.names) == 1 and gate.is_free(ledger, self.turn, self.tool):
-            return request.report(self._start(), self.handle)
+        elif len(self.names) == 1 and ledger.start_free_tool(self.turn, self.tool):
+            self._started = True
+            return
         approved: dict[str, Any] = {}  # the arguments that each rule was approved for
         asked: list[str] = []
         # After each answer the call is judged again: the wait may have been long.

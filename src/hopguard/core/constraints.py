@@ -123,6 +123,7 @@ class ConstraintSet:
         self._own = tuple(rules)
         self.rules: tuple[Rule, ...] = (base.rules if base else ()) + self._own
         self._by_tool: dict[str, tuple[Rule, ...]] = {}
+        self.unnamed: set[str] = set()  # tools that `naming` has found no rule for
         _check_count(len(self.rules))
 
     def plus(self, rules: Iterable[Rule]) -> ConstraintSet:
@@ -148,6 +149,8 @@ class ConstraintSet:
             )
             if len(self._by_tool) < _CACHED_TOOLS:
                 self._by_tool[tool] = found
+                if not found:
+                    self.unnamed.add(tool)
         return found
 
     @lazy

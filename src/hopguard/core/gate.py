@@ -68,15 +68,6 @@ class Verdict:
         self.block(rule, f" without approval, and {_REFUSALS[outcome]}")
 
 
-def is_free(ledger: Ledger, turn: AgentTurn | None, tool: str) -> bool:
-    """Whether no rule has anything to say of this call, as with most."""
-    if ledger.watches_tools or ledger.constraints.naming(tool):
-        return False
-    return turn is None or (
-        turn.own.tools is None and ledger.policy.of(turn.agent).rules.tools is None
-    )
-
-
 def judge(
     ledger: Ledger,
     turn: AgentTurn | None,

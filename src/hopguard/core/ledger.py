@@ -104,6 +104,22 @@ class Ledger(Spending):
         if self.limits.max_repeats:
             repeats.progressed()
 
+    def start_free_tool(self, turn: AgentTurn | None, tool: str) -> bool:
+        """Start a call if no rule has anything to say of it, as with most, and say if so."""
+        rules = self.constraints
+        if self.watches_tools or (tool not in rules.unnamed and rules.naming(tool)):
+            return False
+        if turn is not None:
+            policy = self.policy
+            if turn.own.tools is not None or (
+                policy.limits_tools and policy.of(turn.agent).rules.tools is not None
+            ):
+                return False
+            turn.tool_calls += 1
+        self.usage.tool_calls += 1
+        self.tool_log.started.add(tool)
+        return True
+
     def extend(self, node: PathNode, agent: str, fixed: bool = False) -> PathNode:
         bit = self._edges.setdefault((node.agent, agent), len(self._edges))
         return PathNode(agent, node, 1 << bit, fixed)
@@ -159,9 +175,8 @@ class Ledger(Spending):
     def leave_waiting(self, pending: PendingHandoff, branch: Branch) -> None:
         self.waiting_in(branch).setdefault(pending.receiver, []).append(pending)
 
-    def withdraw(self, pending: PendingHandoff, branch: Branch) -> None:
+    def withdraw(self, pending: PendingHandoff, waiting: Waiting) -> None:
         """Drop a handoff that has found its receiver."""
-        waiting = self.waiting_in(branch)
         others = waiting.get(pending.receiver, [])
         if others == [pending]:
             del waiting[pending.receiver]
@@ -187,8 +202,9 @@ class Ledger(Spending):
         branch, before, own = position.branch, position.tip.turn, start.own
         reachable = (agent,) if start.exists else None
         with self.lock:
-            waiting = self.waiting_in(branch)
+            waiting = self.waiting if branch.within is None else branch.within.waiting
             if waiting and (pending := handoffs.choose(waiting, agent, position, start)):
+                self.withdraw(pending, waiting)
                 return self._accept(pending, agent, position, own, reachable)
             alone = position.is_first()
             repeats = branch.repeats if alone else Repeats(branch.repeats)
@@ -363,7 +379,6 @@ class Ledger(Spending):
         own: AgentRules,
         reachable: Collection[str] | None,
     ) -> tuple[AgentTurn, Hop | None, list[Violation]]:
-        self.withdraw(pending, position.branch)
         hop, new, violations = pending.hop, None, []
         if hop is None:
             sender = pending.sender
@@ -404,7 +419,10 @@ class Ledger(Spending):
         """Check a hop and, unless it is refused, count it. A ``returned`` one has an input."""
         policy, sender, node, violations = self.policy, hop.sender, hop.node, hop.violations
         hop.ping_pong = node.edges == sender.node.edges
-        hop.known = policy.knows(node.agent) if reachable is None else node.agent in reachable
+        if reachable is None:
+            hop.known = node.agent in policy.declared or policy.knows(node.agent)
+        else:
+            hop.known = node.agent in reachable
         if not hop.known:
             names = policy.names() if reachable is None else reachable
             violations.insert(

@@ -89,6 +89,7 @@ class Policy:
         self.globs: dict[str, AgentRules] = {}
         self._by_name: dict[str, Declared] = {}
         self.routed = False  # whether any agent has a rule on its handoffs
+        self.limits_tools = False  # whether any has a list of tools
 
     def declare(self, name: str, rules: AgentRules, *, exact: bool = False) -> None:
         """Add to what is known of an agent, or of all that a glob matches unless it is ``exact``.
@@ -109,6 +110,7 @@ class Policy:
         self.routed = self.routed or not new.keys().isdisjoint(
             ("hands_to", "accepts", "input_type")
         )
+        self.limits_tools = self.limits_tools or "tools" in new
         table[name] = dataclasses.replace(known, **new)
         self.allow_for(rules)
         self._by_name = {}

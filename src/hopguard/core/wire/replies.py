@@ -47,7 +47,7 @@ def take(
             ledger.tool_ran(position.branch.repeats)
         after = data["after"] and parts.load_turn(ledger, data["after"], position)
         for index in data["taken"]:  # the handoffs that found their receiver over there
-            ledger.withdraw(sent.waiting[index], position.branch)
+            ledger.withdraw(sent.waiting[index], ledger.waiting_in(position.branch))
         if after:
             ledger.begin(after)
             ledger.end(after, failed=False)
