@@ -71,6 +71,15 @@ def test_a_supervisor_that_sends_a_worker_to_make_the_same_call_is_a_loop(guard)
     assert len(ran) == 2
 
 
+def test_a_tool_that_only_wraps_the_worker_does_not_hide_that_loop(guard):
+    ran, look = tools(guard, "look")
+    worker = relay(guard, "worker")
+    ask_worker = guard.tool(lambda task: worker(task, look), name="ask_worker")
+    with pytest.raises(ToolLoopDetected, match="'worker'"):
+        as_agent(guard, lambda: [ask_worker(f"round {n}") for n in range(9)])
+    assert len(ran) == 2
+
+
 def test_a_poll_neither_counts_nor_clears(guard):
     ran, poll, look = tools(guard, "get_status", "look")
     with pytest.raises(ToolLoopDetected, match="'look'"):

@@ -261,6 +261,8 @@ class AgentCall(GuardedCall, AgentStart):
             self._borrowed = active.wrapped = True
         else:
             self.own, self.task = decorated.rules, prompt if isinstance(prompt, str) else ""
+            if request.ledger.watches_tools and (caller := position.branch.within) is not None:
+                request.ledger.delegated(caller, id(owner()))
             self.active = active = start_agent(request, name, position, self, self.trace_context)
             self.started = True
             if request.ledger.purse is not None:

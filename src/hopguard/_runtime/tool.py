@@ -39,10 +39,14 @@ class Repeat(NamedTuple):
 
 
 def count_call(
-    ledger: Ledger, turn: AgentTurn | None, names: tuple[str, ...], repeat: Repeat
+    ledger: Ledger,
+    turn: AgentTurn | None,
+    names: tuple[str, ...],
+    repeat: Repeat,
+    activity: Activity | None = None,
 ) -> list[Violation]:
     arguments = repeat.arguments() if ledger.tool_rules.max_repeats else None
-    return ledger.ask_tool(turn, repeat.branch, names, arguments, repeat.made_at)
+    return ledger.ask_tool(turn, repeat.branch, names, arguments, repeat.made_at, activity)
 
 
 class GatedCall:
@@ -100,13 +104,20 @@ class GatedCall:
     def clearance(self) -> Clearance:
         return Clearance(self.turn, self.names, self.args, self.handle)
 
+    def passed_control(self) -> None:
+        """The tool only hands work to an agent, so a new task for that agent clears no count."""
+        if self._activity is not None:
+            self.request.ledger.settle_tool(self._activity, progress=False)
+
     def end(self, error: BaseException | None = None, *, succeeded: bool = True) -> None:
         ledger = self.request.ledger
         started, handle, self._started, self.handle = self._started, self.handle, False, None
         if started and succeeded and error is None:
             ledger.finish_tool(self.names)
-        if self._activity is not None and ledger.purse is not None:
-            ledger.purse.stop(self._activity)
+        if self._activity is not None:
+            ledger.settle_tool(self._activity, progress=True)
+            if ledger.purse is not None:
+                ledger.purse.stop(self._activity)
         if handle is not None:
             handle.end(error)
 
@@ -128,7 +139,9 @@ class GatedCall:
             with suppress(Undecidable):
                 self.handle.set(names.TOOL_ARGUMENTS, json.dumps(arguments(), ensure_ascii=False))
         if ledger.watches_tools:
-            request.report(count_call(ledger, self.turn, self.names, repeat), self.handle)
+            self._activity = Activity("tool", self.turn, id(owner()))
+            found = count_call(ledger, self.turn, self.names, repeat, self._activity)
+            request.report(found, self.handle)
         elif len(self.names) == 1 and ledger.start_free_tool(self.turn, self.tool):
             self._started = True
             return
@@ -183,8 +196,8 @@ class GatedCall:
 
     def _start(self) -> list[Violation]:
         ledger, self._started = self.request.ledger, True
-        if ledger.purse is not None:
-            self._activity = ledger.purse.start(Activity("tool", self.turn, id(owner())))
+        if ledger.purse is not None and self._activity is not None:
+            ledger.purse.start(self._activity)
         return ledger.start_tool(self.turn, self.names)
 
     def _judge(self, arguments: Arguments) -> gate.Verdict:

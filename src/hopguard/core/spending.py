@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hopguard.core.budget import Budget, Purse, Usage
+from hopguard.core.budget import Activity, Budget, Purse, Usage
 from hopguard.core.errors import Violation
 from hopguard.core.paths import Repeats
 from hopguard.core.policy import Policy
@@ -44,14 +44,28 @@ class Spending(Rulings):
         names: Sequence[str],
         arguments: Any,
         made_at: int | None,
+        activity: Activity | None,
     ) -> list[Violation]:
         """Count a call towards a loop, whatever then comes of it, and check the budget."""
         with self.lock:
-            loop = self.tool_log.count(
-                self.tool_rules, turn, self._model_turn(turn), branch, names, arguments, made_at
+            log, model_turn = self.tool_log, self._model_turn(turn)
+            loop = log.count(
+                self.tool_rules, turn, model_turn, branch, names, arguments, made_at, activity
             )
             spent = self.purse.refusal("tool_calls") if self.purse else None
             return self._refuse([spent, loop], turn, names[0])
+
+    def settle_tool(self, activity: Activity, *, progress: bool) -> None:
+        """A call has ended, which is ``progress`` if it was new, or has passed work to an agent."""
+        with self.lock:
+            if (new := self.tool_log.unsettled) is not None and new.activity is activity:
+                self.tool_log.settle(progress=progress)
+
+    def delegated(self, caller: AgentTurn, runs_in: int) -> None:
+        """An agent has started in a task or thread, and so inside any tool that runs there."""
+        tool = new.activity if (new := self.tool_log.unsettled) else None
+        if tool is not None and tool.turn is caller and tool.runs_in == runs_in:
+            self.settle_tool(tool, progress=False)
 
     def start_tool(self, turn: AgentTurn | None, names: Sequence[str]) -> list[Violation]:
         """The gate has let a call through. It starts, unless the budget has run out meanwhile."""

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from hopguard.core.budget import Activity
 from hopguard.core.constraints import matches
 from hopguard.core.corrections import advise, call_something_else
 from hopguard.core.errors import ToolLoopDetected, Violation, quote
@@ -35,6 +36,12 @@ class ToolRules(NamedTuple):
         return ToolRules(min(repeats, default=None), repeatable, self.inherited or other.inherited)
 
 
+class NewCall(NamedTuple):
+    activity: Activity | None
+    counts: Repeats
+    key: tuple[str, bytes] | None  # None if its arguments aren't plain data
+
+
 class ToolLog:
     """It holds names and hashes, and never an argument."""
 
@@ -43,6 +50,16 @@ class ToolLog:
         self.ran: set[str] = set()
         self.losses = 0  # how often tools may have run of which we weren't told
         self.known: dict[bytes, int] = {}  # each call's hash, and when it was last counted
+        # The latest new call, while it may yet turn out to do no more than pass work to an agent.
+        self.unsettled: NewCall | None = None
+
+    def settle(self, *, progress: bool) -> None:
+        """Count the latest new call. If it is ``progress``, it clears the counts before it."""
+        new, self.unsettled = self.unsettled, None
+        if new is not None and progress:
+            new.counts.progressed()
+        if new is not None and new.key is not None:
+            new.counts.add(new.key, 1)
 
     def take_in(self, started: Iterable[str] | None, ran: Iterable[str] | None) -> None:
         """Add the lists from before a pause or from another process. ``None`` means lost."""
@@ -65,19 +82,18 @@ class ToolLog:
         names: Sequence[str],
         arguments: Any,
         made_at: int | None,
+        activity: Activity | None,
     ) -> Violation | None:
         """Count one call, and return the loop that it would continue.
 
         ``made_at`` is when it was asked for, if that was some time before it came to the gate.
+        ``activity`` stands for the call while it runs. One that will never run has none.
         """
         if rules.max_repeats is None or any(matches(name, rules.repeatable) for name in names):
             return None
+        self.settle(progress=True)
         counts = _asked_on(turn, model_turn, branch).calls
         call = (fingerprint([names[0], arguments]) or b"")[:_HASH_BYTES]
-        if call not in self.known:
-            counts.progressed()
-        if not call:
-            return None
         key = turn.agent if turn else "", call
         if model_turn is not None:
             beside = call in model_turn.calls
@@ -85,6 +101,13 @@ class ToolLog:
                 model_turn.calls.add(call)
         else:
             beside = made_at is not None and made_at < self.known.get(call, 0)
+        if call not in self.known:
+            self.unsettled = NewCall(activity, counts, key if call else None)
+            if call:
+                self.remember(call, now())
+            if activity is None:
+                self.settle(progress=True)
+            return None
         if not (beside and counts.count(key)):
             counts.add(key, 1)
             self.remember(call, now())

@@ -319,6 +319,7 @@ class Run:
             under = self._caller.tool if isinstance(self._caller, _RunLocator) else None
         if isinstance(under, ToolRun):
             under.passed_control = call.picked = True
+            under._gated.passed_control()
         paused = next((p for p in self._paused if p.path[-1] == name and after is None), None)
         if paused is not None:
             self._paused.remove(paused)
@@ -604,7 +605,9 @@ class ToolRun:
             if self._clearance in request.cleared:
                 request.cleared.remove(self._clearance)
             # A tool that only wraps an agent is a delegation, and no progress.
-            if not self.passed_control:
+            if self.passed_control:
+                self._gated.passed_control()
+            else:
                 request.ledger.tool_ran(self.agent._turn.repeats)
         self._gated.end(error, succeeded=not self.failed)
 
