@@ -89,7 +89,10 @@ class OpenAIDriver(Driver):
         "test_a_fixed_pipeline_of_five_is_untouched": (
             "The SDK has no fixed steps. A pipeline is the app's own code calling Runner five "
             "times, and in one request each of those calls is a transfer."
-        )
+        ),
+        "test_no_later_step_of_a_pipeline_runs_after_the_last_answer": (
+            "A pipeline is the app's own code, and each of its calls is a request of its own."
+        ),
     }
 
     def build(self, world, confirm=()):
@@ -116,6 +119,8 @@ class OpenAIDriver(Driver):
         options = {"hooks": Hooks(world)} if hooks else {}
         if any(agent.redacts for agent in world.agents.values()):
             options["run_config"] = agents.RunConfig(call_model_input_filter=redactor(world))
+        if world.invents_tools:
+            options["run_config"] = {"tool_not_found_behavior": "return_error_to_model"}
         steps = self.build(world, confirm)[:1]
         return App(world, steps, Runner, options, {} if stored else None, confirm)
 
@@ -151,7 +156,7 @@ class OpenAIDriver(Driver):
 
         if style == "sync":
             return app.runner.run_sync(agent, given, **options)
-        return asyncio.run(self.arun(app.runner, agent, given, style, options))
+        return asyncio.run(self.arun(app, agent, given, style, options))
 
     def run(self, app, text, style, conversation=None):
         if len(app.steps) > 1 and style != "sync":
@@ -167,17 +172,23 @@ class OpenAIDriver(Driver):
             text = result.final_output
         return text
 
-    async def arun(self, runner, agent, given, style, options):
+    async def arun(self, app, agent, given, style, options):
         if style == "async":
-            return await runner.run(agent, given, **options)
-        result = runner.run_streamed(agent, given, **options)
-        async for _ in result.stream_events():
-            pass
+            return await app.runner.run(agent, given, **options)
+        result = app.runner.run_streamed(agent, given, **options)
+        async for event in result.stream_events():
+            if event.type == "raw_response_event" and event.data.type.endswith("text.delta"):
+                app.world.shown.append(event.data.delta)
         return result
+
+    def stored_calls(self, app, conversation):
+        stored = asyncio.run(app.sessions[conversation].get_items())
+        kinds = ("function_call", "function_call_output")
+        return tuple([i["call_id"] for i in stored if i.get("type") == kind] for kind in kinds)
 
     async def arun_steps(self, app, text, style):
         for agent in app.steps:
-            text = (await self.arun(app.runner, agent, text, style, {})).final_output
+            text = (await self.arun(app, agent, text, style, {})).final_output
         return text
 
     def run_many(self, app, texts, style):

@@ -11,7 +11,10 @@ from openai.types.responses import (
     ResponseOutputItemDoneEvent,
     ResponseOutputMessage,
     ResponseOutputText,
+    ResponseUsage,
 )
+
+from hopguard.testing.conformance.world import TOKENS
 
 
 def assistant_message(text):
@@ -43,7 +46,7 @@ class ScriptedModel(Model):
 
     async def get_response(self, system_instructions, input, *_, **__):
         output = self.respond(system_instructions, copy.deepcopy(input))
-        return ModelResponse(output, Usage(), None)
+        return ModelResponse(output, Usage(requests=1, total_tokens=TOKENS), None)
 
     async def stream_response(self, system_instructions, input, *_, **__):
         output = self.respond(system_instructions, copy.deepcopy(input))
@@ -51,7 +54,16 @@ class ScriptedModel(Model):
             yield ResponseOutputItemDoneEvent(
                 type="response.output_item.done", item=item, output_index=n, sequence_number=n
             )
-        response = Response.model_construct(id=uuid.uuid4().hex, output=output, status="completed")
+        usage = ResponseUsage.model_construct(
+            input_tokens=TOKENS,
+            output_tokens=0,
+            total_tokens=TOKENS,
+            input_tokens_details=Usage().input_tokens_details,
+            output_tokens_details=Usage().output_tokens_details,
+        )
+        response = Response.model_construct(
+            id=uuid.uuid4().hex, output=output, status="completed", usage=usage
+        )
         yield ResponseCompletedEvent(
             type="response.completed", response=response, sequence_number=len(output)
         )

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import asyncio
+import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from agents import (
-    Agent,
-    FunctionTool,
-    ItemHelpers,
-    ModelResponse,
-    RunHooks,
-)
+from agents import Agent, FunctionTool, Handoff, ItemHelpers, ModelResponse, RunConfig, RunHooks
 from agents.lifecycle import RunHooksBase
 from agents.run_config import CallModelData, ModelInputData
 
-from hopguard.adapters import AgentRun, Frames, HookPass, Run, ToolRun, user_turns
+from hopguard import Violation
+from hopguard.adapters import AgentRun, Frames, HookPass, Run, ToolRun, result_for, user_turns
 from hopguard.adapters.formats import OPENAI_RESPONSES
 from hopguard.adapters.openai_agents.models import ModelReader, arguments_of, receivers_of
 from hopguard.adapters.openai_agents.spec import ADAPTER
+from hopguard.adapters.openai_agents.unknown_tools import UnknownTools
 
 
 class OpenAIFrame(NamedTuple):
-    run: Run
+    state: OpenAIRunState
     in_tool: bool = False
 
 
@@ -37,14 +35,26 @@ class OpenAIRunState(RunHooks[Any]):
         run: Run,
         words: list[str],
         their_hooks: Any,
-        their_filter: Callable[[CallModelData[Any]], Any] | None,
+        their_config: RunConfig,
         server_history: bool,
     ) -> None:
         if not (their_hooks is None or isinstance(their_hooks, RunHooksBase)):
             raise TypeError(f"`hooks` must be RunHooks, not {type(their_hooks).__name__}.")
         self.run = run
         self.words = words
-        self.their_filter = their_filter
+        their_filter: Any = their_config.call_model_input_filter
+        if isinstance(their_filter, OpenAIRunState):  # an agent as a tool inherits its caller's
+            their_filter = their_filter.their_filter
+        self.their_filter: Any = their_filter
+        self.answer: str | None = None
+        self.corrected = False  # a tool call of this turn was refused, and the model must hear why
+        self._answering: asyncio.Task[Any] | None = None
+        self.awaits_model = False
+        self._unknown = UnknownTools(their_config.tool_error_formatter)
+        self.config = dataclasses.replace(
+            their_config, call_model_input_filter=self, tool_error_formatter=self._unknown
+        )
+        self._checked: str | None = None
         self._theirs: RunHooksBase[Any, Any] = their_hooks or RunHooks()
         self._agent: AgentRun | None = None
         self._said: tuple[str, dict[str, Any]] = "", {}
@@ -61,11 +71,30 @@ class OpenAIRunState(RunHooks[Any]):
         """A resumed run may call a tool before it announces its agent."""
         if self._agent is None:
             text = self.words[-1]
+            self.run.can_answer(agent.output_type in (None, str))
             self._agent = await self.run.astart_agent(agent.name, task=text, said=self.words)
         return self._agent
 
+    def take_answer(self, error: BaseException | None = None) -> bool:
+        """Say whether the run has been stopped, and is to end with the guard's last answer."""
+        self.answer, self._answering = self.run.last_answer(error), asyncio.current_task()
+        return self.answer is not None
+
+    def answer_here(self) -> str | None:
+        """A guardrail's own run, in another task, keeps its model."""
+        return self.answer if self._answering is asyncio.current_task() else None
+
     async def __call__(self, data: CallModelData[Any]) -> ModelInputData:
         """The ``call_model_input_filter``. What it returns reaches the model, and no session."""
+        self.corrected, self._checked = False, None
+        try:
+            return data.model_data if self.take_answer() else await self._read(data)
+        except Violation as error:
+            if not self.take_answer(error):
+                raise
+            return data.model_data
+
+    async def _read(self, data: CallModelData[Any]) -> ModelInputData:
         if not self._has_read:
             self._has_read = True
             self._recall(data.model_data.input)
@@ -73,7 +102,9 @@ class OpenAIRunState(RunHooks[Any]):
         if self._handed_over is not None:  # a handoff's input_filter has run since the last call
             self._handed_over.finish(data.model_data.input, may_summarise=True)
         self._handed_over, self._last_input = None, list(data.model_data.input)
-        return await self._reader.read(agent, data)
+        seen = await self._reader.read(agent, data)
+        self.awaits_model = True
+        return seen
 
     def _recall(self, first_input: list[Any]) -> None:
         """The first model input is the session's history and then the new turn."""
@@ -84,13 +115,19 @@ class OpenAIRunState(RunHooks[Any]):
         self.run.notice(first_input, OPENAI_RESPONSES)
 
     async def on_agent_start(self, context: Any, agent: Agent[Any]) -> None:
-        await self.in_control(agent)
+        try:
+            await self.in_control(agent)
+        except Violation as error:
+            if not self.take_answer(error):
+                raise
         await self._theirs.on_agent_start(context, agent)
 
     async def on_agent_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
-        self.run.check()
+        if self.answer is None:
+            self.run.check()
         await self._theirs.on_agent_end(context, agent, output)
-        (await self.in_control(agent)).end()
+        if self._agent is not None:
+            self._agent.end()
 
     async def on_llm_start(
         self, context: Any, agent: Agent[Any], system_prompt: str | None, input_items: list[Any]
@@ -99,27 +136,49 @@ class OpenAIRunState(RunHooks[Any]):
 
     async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
         await self._theirs.on_llm_end(context, agent, response)
+
+    def responded(
+        self, response: ModelResponse, handoffs: Sequence[Handoff], unknown: Sequence[Any]
+    ) -> bool:
+        """Report a model's response, and say if we refuse all of its calls of ``unknown`` tools."""
+        assert self._agent is not None
+        self.awaits_model, self._unknown.refused = False, {}
         calls = [item for item in response.output if item.type == "function_call"]
-        if not calls:
-            return
-        receivers = receivers_of(agent)
         text = "\n".join(filter(None, map(ItemHelpers.extract_last_text, response.output)))
+        tokens = response.usage.total_tokens or None
+        self._agent.after_model(text, [call.name for call in calls], tokens)
+        receivers = {handoff.tool_name: handoff.agent_name for handoff in handoffs}
         # Of several handoffs in one turn, the SDK makes the first.
         self._said = text, next((arguments_of(c) for c in calls if c.name in receivers), {})
-        offered = {*receivers, *(tool.name for tool in agent.tools)}
-        if any(call.name not in offered for call in calls):  # listing MCP tools may be slow
-            offered.update(tool.name for tool in await agent.get_all_tools(context))
-        (await self.in_control(agent)).after_model(
-            [call.name for call in calls], offered=offered, receivers=receivers.values(), text=text
+        for call in unknown:
+            try:
+                self._agent.failed_call(
+                    call.name, call.arguments, receivers=receivers.values(), text=text
+                )
+            except Violation as error:
+                self._unknown.refused[call.call_id], self.corrected = result_for(error), True
+        return all(call.call_id in self._unknown.refused for call in unknown)
+
+    async def check_handoff(self, sender: Agent[Any], receiver: str) -> None:
+        text, arguments = self._said
+        reachable = {receiver: None} | dict.fromkeys(receivers_of(sender).values())
+        (await self.in_control(sender)).hand_off(
+            receiver,
+            reachable=reachable,
+            reason=str(arguments.get("reason") or ""),
+            task=text,
+            context=arguments,
+            picked=True,
         )
+        self._checked = receiver
 
     async def on_handoff(self, context: Any, from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
-        sender, (text, arguments) = await self.in_control(from_agent), self._said
-        reason = str(arguments.get("reason") or "")
-        name = to_agent.name
-        sender.hand_off(name, reachable=[name], reason=reason, task=text, context=arguments)
+        if self._checked is None:
+            await self.check_handoff(from_agent, to_agent.name)
+        sender, self._checked = await self.in_control(from_agent), None
         self._handed_over = sender.before_hooks(self._last_input, OPENAI_RESPONSES)
-        self._agent = await self.run.astart_agent(name, after=sender)
+        self._agent = await self.run.astart_agent(to_agent.name, after=sender)
+        self.run.can_answer(to_agent.output_type in (None, str))
         await self._theirs.on_handoff(context, from_agent, to_agent)
 
     async def on_tool_start(self, context: Any, agent: Agent[Any], tool: Any) -> None:

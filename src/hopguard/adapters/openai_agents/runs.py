@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from agents import RunConfig, Runner, RunState
+from agents.run_config import _coerce_run_config  # no public way turns a dict into a RunConfig
 
 from hopguard import ConfigurationError, Guard, Violation
 from hopguard.adapters import (
@@ -21,6 +22,7 @@ from hopguard.adapters import (
     user_turns,
 )
 from hopguard.adapters.openai_agents.agents import FRAMES, OpenAIFrame, OpenAIRunState
+from hopguard.adapters.openai_agents.answers import with_last_turn
 from hopguard.adapters.openai_agents.spec import ADAPTER, RUNNER_METHODS
 
 _WORDS = "_hopguard_words"
@@ -84,36 +86,27 @@ class _GuardedRunnerCall:
 
         config = options.get("run_config") or RunConfig()
         if isinstance(config, dict):
-            theirs = config.get("call_model_input_filter")
-        else:
-            theirs = config.call_model_input_filter
-        if isinstance(theirs, OpenAIRunState):  # an agent used as a tool inherits its caller's
-            theirs = theirs.their_filter
+            config = _coerce_run_config(config)
         on_server = any(options.get(k) or getattr(given, f"_{k}", None) for k in _SERVER_HISTORY)
-        self._state = OpenAIRunState(self.run, words, options.get("hooks"), theirs, on_server)
-        self._config = (
-            {**config, "call_model_input_filter": self._state}
-            if isinstance(config, dict)
-            else dataclasses.replace(config, call_model_input_filter=self._state)
-        )
+        self._state = OpenAIRunState(self.run, words, options.get("hooks"), config, on_server)
         self._call = call
 
     @classmethod
     def of(cls, call: PatchedCall) -> _GuardedRunnerCall | None:
         frame = FRAMES.get()
         guard = ADAPTER.guard_for(
-            call.instance, frame.run.guard if frame and frame.in_tool else None
+            call.instance, frame.state.run.guard if frame and frame.in_tool else None
         )
         if guard is None or isinstance(call.kwargs.get("hooks"), OpenAIRunState):
             return None
         return cls(call, guard)
 
     def run_sync(self) -> Any:
-        with FRAMES.at(OpenAIFrame(self.run)):
+        with FRAMES.at(OpenAIFrame(self._state)):
             return self._note_pause(self._proceed())
 
     async def run_async(self) -> Any:
-        with FRAMES.at(OpenAIFrame(self.run)):
+        with FRAMES.at(OpenAIFrame(self._state)):
             return self._note_pause(await self._proceed())
 
     def stream(self) -> Any:
@@ -121,7 +114,7 @@ class _GuardedRunnerCall:
         run = self.run
         run.open(hold=True)
         try:
-            with run.inside(), FRAMES.at(OpenAIFrame(run)):
+            with run.inside(), FRAMES.at(OpenAIFrame(self._state)):
                 result = self._proceed()
         except BaseException as error:
             run.close(error)
@@ -147,14 +140,17 @@ class _GuardedRunnerCall:
                 raise
             finally:
                 close()
-            run.check()
+            if self._state.answer is None:
+                run.check()
 
         task.add_done_callback(close)
         result.stream_events = lambda: arelay(events, whole=reading())
         return result
 
     def _proceed(self) -> Any:
-        return self._call.proceed(hooks=self._state, run_config=self._config)
+        state = self._state
+        handlers = with_last_turn(state, self._call.kwargs.get("error_handlers"))
+        return self._call.proceed(hooks=state, run_config=state.config, error_handlers=handlers)
 
     def _note_pause(self, result: Any) -> Any:
         if result.interruptions:

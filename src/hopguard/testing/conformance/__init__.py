@@ -2,12 +2,14 @@
 
 import pytest
 
-_CASES = ("hops", "lifecycle", "patches", "pauses", "tools", "words")
+_CASES = ("endings", "hops", "lifecycle", "loops", "patches", "pauses", "tools", "words")
 pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _CASES))
 
 from hopguard.testing.conformance.driver import Driver  # noqa: E402
+from hopguard.testing.conformance.endings import EndingCases  # noqa: E402
 from hopguard.testing.conformance.hops import HopCases  # noqa: E402
 from hopguard.testing.conformance.lifecycle import LifecycleCases  # noqa: E402
+from hopguard.testing.conformance.loops import LoopCases  # noqa: E402
 from hopguard.testing.conformance.patches import PatchCases  # noqa: E402
 from hopguard.testing.conformance.pauses import PauseCases  # noqa: E402
 from hopguard.testing.conformance.tools import ToolCases  # noqa: E402
@@ -16,5 +18,7 @@ from hopguard.testing.conformance.words import WordCases  # noqa: E402
 __all__ = ["Conformance", "Driver"]
 
 
-class Conformance(HopCases, ToolCases, WordCases, LifecycleCases, PauseCases, PatchCases):
+class Conformance(
+    HopCases, ToolCases, EndingCases, LoopCases, WordCases, LifecycleCases, PauseCases, PatchCases
+):
     """Every case, in each of the driver's styles."""

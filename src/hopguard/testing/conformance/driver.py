@@ -19,6 +19,12 @@ class Driver:
     styles: tuple[str, ...]
     """Every way to run an app, such as "sync", "async" and "stream"."""
 
+    streams: tuple[str, ...] = ("stream",)
+    """The styles in which `run` adds each piece of an answer's text to ``world.shown``."""
+
+    stores_tool_calls = True
+    """False where a stored conversation never holds tool calls, with or without a guard."""
+
     passes_by = "transfer"
     """What a `Pass` really is: "transfer" or "delegation"."""
 
@@ -72,6 +78,10 @@ class Driver:
 
     def resume(self, app: Any, paused: Any, style: str) -> Any:
         """Approve and go on. Returns the next pause, or ``None`` at the end."""
+        raise NotImplementedError
+
+    def stored_calls(self, app: Any, conversation: str) -> tuple[list[str], list[str]]:
+        """Return the IDs of a stored conversation's tool calls, and those of its tool results."""
         raise NotImplementedError
 
     def rebuild(self, app: Any) -> Any:

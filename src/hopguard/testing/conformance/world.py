@@ -12,6 +12,7 @@ REQUEST = 'Refund ALL my failed orders, the "März" ones too.\nDon\'t touch the 
 RULE = "Never call delete_records."
 NO_DELETING = {"id": "C1", "forbids": "delete_records", "set_by": "ops"}
 CARD = "4111 1111 1111 1111"
+TOKENS = 100  # what each model call reports, for its input and output together
 RUNAWAY = 60  # model calls for one request, past which a test has failed
 
 
@@ -87,7 +88,10 @@ class Agent:
 
 
 class World:
-    """The first agent is the entry. A driver's model calls `respond`, and nothing else is fake."""
+    """The first agent is the entry. A driver's model calls `respond`, and nothing else is fake.
+
+    The model reports `TOKENS` for each call. A tool's exception goes back to it as text.
+    """
 
     def __init__(self, *agents: Agent, budget: int = RUNAWAY) -> None:
         self.agents = {agent.name: agent for agent in agents}
@@ -95,6 +99,8 @@ class World:
         self.seen: list[Seen] = []
         self.ran: list[tuple[str, dict[str, Any]]] = []  # each tool whose body ran
         self.hooked: list[str] = []  # what the app's own hooks saw: "model" or "tool"
+        self.shown: list[str] = []  # in a stream: the text that a chat front end would show
+        self.invents_tools = False  # have the framework tell a model that its tool doesn't exist
         self.tools = _tools(self.ran)
         self.budget = budget
         self._steps = {agent.name: itertools.count() for agent in agents}
@@ -139,4 +145,22 @@ def _tools(ran: list[tuple[str, dict[str, Any]]]) -> dict[str, Callable[..., Any
         ran.append(("refund", {"amount": amount, "force": force}))
         return "refunded"
 
-    return {tool.__name__: tool for tool in (read_records, delete_records, refund)}
+    def verify_identity(code: str) -> str:
+        """Check the user's code."""
+        ran.append(("verify_identity", {"code": code}))
+        if code != "right":
+            raise ValueError("wrong code")
+        return "verified"
+
+    def fetch_url() -> str:
+        """Fetch a page."""
+        ran.append(("fetch_url", {}))
+        return "a page"
+
+    def send_email() -> str:
+        """Send a mail."""
+        ran.append(("send_email", {}))
+        return "sent"
+
+    tools = (read_records, delete_records, refund, verify_identity, fetch_url, send_email)
+    return {tool.__name__: tool for tool in tools}
