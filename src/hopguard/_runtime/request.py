@@ -88,7 +88,8 @@ class OpenRequest:
         self, turn: AgentTurn | None, tokens: int | None, asked: Sequence[str] = ()
     ) -> None:
         purse = self.ledger.purse
-        if not tokens and purse is not None and purse.budget.tokens is not None:
+        reports = tokens or (turn and turn.model_turn and turn.model_turn.tokens)
+        if not reports and purse is not None and purse.budget.tokens is not None:
             self.config.warn_once(
                 "a model reported no usage, so Budget(tokens=...) can't count its calls. Have it "
                 "report usage, in streams too, or set Budget(model_calls=...) as well."

@@ -46,13 +46,16 @@ class Rulings:
             with self.lock:
                 self.answers = {k: v for k, v in {**self.answers, who: rules}.items() if v}
 
+    def has_corrections(self) -> bool:
+        return self.policy.mode == "enforce" and self.corrections < self.policy.corrections
+
     def _correct(self, violations: Sequence[Violation], model_turn: ModelTurn | None) -> None:
         """Spend a correction on them, if one is left. One model turn spends only one."""
         if self.policy.mode == "observe" or self.tripped or not corrections.can_correct(violations):
             return
         with self.lock:
             if not (model_turn and model_turn.corrected):
-                if self.corrections >= self.policy.corrections:
+                if not self.has_corrections():
                     return
                 self.corrections += 1
             if model_turn is not None:

@@ -84,6 +84,9 @@ class Spending(Rulings):
         """A call has ended with no error."""
         self.tool_log.ran.update(names)
 
+    def has_started(self, name: str) -> bool:
+        return name in self.tool_log.started
+
     def start_model(self, turn: AgentTurn | None) -> list[Violation]:
         """Count a model call that is about to start, unless the budget refuses it."""
         observing, violations = self.policy.mode == "observe", []
@@ -96,6 +99,12 @@ class Spending(Rulings):
             if turn is not None:
                 turn.model_turn = ModelTurn(turn.model_turn)
         return violations
+
+    def skip_model(self, turn: AgentTurn) -> None:
+        """Something has answered in the model's place: a new turn, and no call."""
+        with self.lock:
+            turn.model_turn = ModelTurn(turn.model_turn)
+            turn.model_turn.number -= 1
 
     def model_called(self, turn: AgentTurn | None, branch: Repeats) -> None:
         """Count a model call that the app has already made, on ``branch``."""

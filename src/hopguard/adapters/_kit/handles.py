@@ -214,6 +214,18 @@ class Run:
         """The violation that has tripped the request, if any."""
         return self._request.ledger.tripped
 
+    @property
+    def recovers(self) -> bool:
+        """Whether the guard enforces, and gives corrections or a last answer."""
+        config = self.guard._config
+        gives = config.policy.corrections > 0 or config.fallback_message is not None
+        return gives and config.policy.mode == "enforce"
+
+    @property
+    def can_correct(self) -> bool:
+        """Whether a correction is left. If not, leave to the framework a slip that it mends."""
+        return self._request.ledger.has_corrections()
+
     def can_answer(self, holds_text: bool = True) -> None:
         """Promise to end with the `last_answer`, or not while the output can't be text."""
         self._holds_text = holds_text
@@ -456,11 +468,18 @@ class AgentRun:
         ``calls`` names the tools that it asks for, in order. ``tokens`` is the provider's count of
         the input and the output together, if it gave one.
         """
-        request = self._active.request
         self._active.work(None)
-        request.count_tokens(self._turn, tokens, calls)
+        self._active.request.count_tokens(self._turn, tokens, calls)
+        self.answered(text)
+
+    def answered(self, text: str) -> None:
+        """Report the ``text`` of `after_model` alone, where the app's hooks may yet edit it."""
         if text:
-            request.ledger.set_last_text([text])
+            self._active.request.ledger.set_last_text([text])
+
+    def skip_model(self) -> None:
+        """Report that the app's own hook has answered in the model's place. That is no call."""
+        self._active.request.ledger.skip_model(self._turn)
 
     def failed_call(
         self,
@@ -505,6 +524,10 @@ class AgentRun:
         ``reachable`` names the receivers that exist. The receiver's start is not counted again.
         ``picked`` says that a model asked for it, and that you will tell that model of a refusal.
         """
+        request = self._active.request
+        if picked and request.ledger.purse is not None:  # while the sender can still answer
+            request.check()
+            request.report(request.ledger.check_budget(self._turn), self._active.handle)
         self._active.hand_off(
             Handoff(receiver, reason, task, dict(context or {})), reachable, picked
         )
@@ -517,15 +540,19 @@ class AgentRun:
         schema: Schema = None,
         aliases: tuple[str, ...] = (),
         span: Span | None = None,
+        again: bool = False,
     ) -> ToolRun:
         """Gate a call. Give the model the `result_for` any violation that this raises.
 
-        ``arguments`` is a mapping or its JSON. ``schema`` is their JSON Schema, or a function
-        that gives it; without one, a condition can be fooled by a value of the wrong type.
+        ``arguments`` is a mapping or its JSON, or ``None`` if you can't see them. ``schema`` is
+        their JSON Schema, or a function that gives it; without one, a condition can be fooled by a
+        value of the wrong type.
         ``aliases`` are other names by which a rule may mean it, where the framework renames tools.
+        ``again`` says that this very call has passed before, as ahead of a pause. It is judged
+        again, and not counted again.
         """
         gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
-        gated.clear(_reader(arguments, schema), self._repeat(arguments))
+        gated.clear(_reader(arguments, schema), self._repeat(name, arguments, again))
         return ToolRun(self, gated)
 
     async def acall_tool(
@@ -536,11 +563,17 @@ class AgentRun:
         schema: Schema = None,
         aliases: tuple[str, ...] = (),
         span: Span | None = None,
+        again: bool = False,
     ) -> ToolRun:
         """Like `call_tool`, but waiting for an approval doesn't block the event loop."""
         gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
-        await gated.clear_async(_reader(arguments, schema), self._repeat(arguments))
+        await gated.clear_async(_reader(arguments, schema), self._repeat(name, arguments, again))
         return ToolRun(self, gated)
+
+    def tool_succeeded(self, name: str) -> None:
+        """Report the result of a call that passed the gate, and then ran outside this run."""
+        if (ledger := self._active.request.ledger).has_started(name):
+            ledger.finish_tool((name,))
 
     def cannot_gate(self, name: str) -> None:
         """Report a tool that runs where no hook sees it, such as at the model's provider.
@@ -564,8 +597,9 @@ class AgentRun:
         request.report(request.ledger.start_model(self._turn), self._active.handle)
         self._active.work(Activity("model", self._turn))
 
-    def _repeat(self, arguments: Any) -> Repeat:
-        return Repeat(self._turn.repeats, lambda: _as_given(arguments))
+    def _repeat(self, name: str, arguments: Any, again: bool) -> Repeat:
+        counted = again and self._active.request.ledger.has_started(name)
+        return Repeat(self._turn.repeats, lambda: _as_given(arguments), again=counted)
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
@@ -627,6 +661,8 @@ def _reader(arguments: Any, schema: Schema) -> Callable[[], dict[str, Any]]:
 
 def _as_given(arguments: Any) -> Any:
     """A model wrote them, so they are plain data, whatever the framework has made of them since."""
+    if arguments is None:  # they aren't known, so this call is like no other
+        return object()
     try:
         return to_json(arguments) if isinstance(arguments, Mapping) else json.loads(arguments)
     except (Undecidable, TypeError, ValueError, RecursionError):
