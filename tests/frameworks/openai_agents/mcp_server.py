@@ -23,4 +23,11 @@ def transfer_to_savings(amount: int) -> str:
     return "moved"
 
 
+@server.tool()
+def verify_identity(code: str) -> str:
+    if code != "right":
+        raise ValueError("That is the wrong code.")
+    return "verified"
+
+
 server.run()

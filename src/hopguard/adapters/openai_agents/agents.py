@@ -19,9 +19,18 @@ from hopguard.adapters.openai_agents.spec import ADAPTER
 from hopguard.adapters.openai_agents.unknown_tools import UnknownTools
 
 
+@dataclasses.dataclass
+class BuiltInCall:
+    """A call of a tool that is no function, of which the SDK's hooks get only the tool."""
+
+    arguments: str | None
+    cleared: ToolRun | None = None
+
+
 class OpenAIFrame(NamedTuple):
     state: OpenAIRunState
     in_tool: bool = False
+    built_in: BuiltInCall | None = None
 
 
 FRAMES = Frames[OpenAIFrame](ADAPTER)
@@ -58,7 +67,6 @@ class OpenAIRunState(RunHooks[Any]):
         self._theirs: RunHooksBase[Any, Any] = their_hooks or RunHooks()
         self._agent: AgentRun | None = None
         self._said: tuple[str, dict[str, Any]] = "", {}
-        self._local_calls: list[tuple[Any, ToolRun]] = []
         self._has_read = False
         self._last_input: list[Any] = []
         self._handed_over: HookPass | None = None
@@ -183,13 +191,11 @@ class OpenAIRunState(RunHooks[Any]):
 
     async def on_tool_start(self, context: Any, agent: Agent[Any], tool: Any) -> None:
         if not isinstance(tool, FunctionTool):  # shell, computer, patch and custom tools
-            caller = await self.in_control(agent)
-            call = await caller.acall_tool(tool.name, getattr(context, "tool_arguments", None))
-            self._local_calls.append((tool, call))
+            caller, frame = await self.in_control(agent), FRAMES.get()
+            call = (frame and frame.built_in) or BuiltInCall(None)
+            arguments = getattr(context, "tool_arguments", call.arguments)
+            call.cleared = await caller.acall_tool(tool.name, arguments)
         await self._theirs.on_tool_start(context, agent, tool)
 
     async def on_tool_end(self, context: Any, agent: Agent[Any], tool: Any, result: Any) -> None:
-        index = next((i for i, (known, _) in enumerate(self._local_calls) if known is tool), None)
-        if index is not None:
-            self._local_calls.pop(index)[1].end()
         await self._theirs.on_tool_end(context, agent, tool, result)

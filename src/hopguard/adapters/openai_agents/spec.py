@@ -42,6 +42,25 @@ ADAPTER = Adapter(
             reads=("error",),
             why="Every hook sees a tool's exception as a result like any other.",
         ),
+        *(
+            Patch(
+                f"agents.run_internal.tool_actions:{kind}Action.execute",
+                ".built_in:execute",
+                reads=("agent", "call", "hooks"),
+                why="`on_tool_start` gets no arguments for this tool, and can only abort the run.",
+            )
+            for kind in ("Shell", "LocalShell", "ApplyPatch", "CustomTool")
+        ),
+        Patch(
+            "agents.run_internal.tool_actions:ComputerAction.execute",
+            ".built_in:use_computer",
+            why="No hook says which call has ended, or that it has failed.",
+        ),
+        Patch(
+            "agents.run_internal.tool_actions:format_shell_error",
+            ".built_in:on_failure",
+            why="Every hook sees such a tool's exception as a result like any other.",
+        ),
         Patch(
             "agents.mcp.server:_MCPServerWithClientSession.call_tool",
             ".tools:on_mcp_result",
