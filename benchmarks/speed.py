@@ -66,6 +66,9 @@ def hand_written_hops(tracer, meter, count=100):
         "gen_ai.operation.name": "invoke_agent",
         "hopguard.verbatim": "restored",
         "hopguard.constraints.digest": "0" * 64,
+        "hopguard.model_calls": 0,
+        "hopguard.tool_calls": 0,
+        "hopguard.tokens": 0,
     }
     handoff = {
         **common,

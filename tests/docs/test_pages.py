@@ -15,7 +15,8 @@ PAGES = sorted(
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/guide.md", "docs/prompts.md", "docs/rules.md", "docs/adapters.md"]
+    "page",
+    ["docs/guide.md", "docs/endings.md", "docs/prompts.md", "docs/rules.md", "docs/adapters.md"],
 )
 def test_the_page_runs(page, tmp_path):
     assert run_page(page, tmp_path)
