@@ -25,7 +25,7 @@ from hopguard.core import options as rules
 from hopguard.core.budget import Budget, Usage
 from hopguard.core.constraints import compile_rules, copies
 from hopguard.core.errors import Mode, Violation
-from hopguard.core.options import AgentOptions, Layout, Verbatim
+from hopguard.core.options import AgentOptions, Layout, Spans, Verbatim
 from hopguard.core.policy import Policy
 from hopguard.core.records import ApprovalRequest, Constraint, ConstraintLike, HandoffPackage
 from hopguard.core.words import check_words
@@ -79,6 +79,7 @@ class Guard:
         fallback: str | None = None,
         keys: Sequence[str | bytes] = (),
         store: Any = None,
+        spans: Spans = "all",
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
@@ -99,6 +100,7 @@ class Guard:
             # An async veto that nobody awaits would let every handoff through.
             plain = function is None or kind_of(function) == "plain"
             rules.require(plain, option, "a plain function, as nothing awaits it", function)
+        rules.require(spans in ("all", "handoffs"), "spans", '"all" or "handoffs"', spans)
         rules.callback("approver", approver)
         timely = isinstance(approval_timeout, (int, float)) and 0 < approval_timeout < math.inf
         rules.require(timely, "approval_timeout", "a positive number of seconds", approval_timeout)
@@ -124,7 +126,7 @@ class Guard:
                 inherit_tools=inherit_tools,
                 budget=budget,
             ),
-            providers=Providers(tracer_provider, meter_provider),
+            providers=Providers(tracer_provider, meter_provider, spans),
             require_request=require_request,
             propagate=propagate,
             approver=approver,

@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails
 
 from hopguard.core.budget import Budget
 from hopguard.core.errors import ConfigurationError, Mode
-from hopguard.core.options import Layout, Verbatim
+from hopguard.core.options import Layout, Spans, Verbatim
 from hopguard.core.records import Constraint
 
 if sys.version_info >= (3, 11):
@@ -95,6 +95,7 @@ class PolicyFile(_Table):
     earlier_turns: _EarlierTurns = None
     attachments: bool = Field(False, description=_ATTACHMENTS)
     layout: Layout = Field("separate", description="Where restored text goes, under decorators.")
+    spans: Spans = Field("all", description="Use handoffs beside another tracer of agents.")
     require_request: bool = True
     propagate: bool = True
     approval_timeout: float = Field(300, gt=0, description="Seconds to wait for the approver.")

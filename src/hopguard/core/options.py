@@ -13,6 +13,7 @@ from hopguard.core.lazy import lazy
 from hopguard.core.records import HandoffPackage
 
 Verbatim = Literal["restore", "require", "withhold", "off"]
+Spans = Literal["all", "handoffs"]
 Layout = Literal["separate", "merged"]
 Limit = Literal["tools", "hands_to", "accepts"]
 

@@ -13,6 +13,7 @@ from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider, set_sp
 
 from hopguard.core.errors import ToolBlocked, ToolLoopDetected, UnknownReceiver, Violation
 from hopguard.core.ledger import Ledger
+from hopguard.core.options import Spans
 from hopguard.core.paths import SHOWN, PathNode
 from hopguard.core.turns import AgentTurn, Hop
 from hopguard.telemetry import _names as names
@@ -67,7 +68,10 @@ class SpanHandle:
 class Providers:
     """A guard's providers. The global ones may come late, so each request looks again."""
 
-    def __init__(self, tracers: TracerProvider | None, meters: MeterProvider | None) -> None:
+    def __init__(
+        self, tracers: TracerProvider | None, meters: MeterProvider | None, spans: Spans = "all"
+    ) -> None:
+        self.spans = spans
         self.tracers = tracers
         self.meters = meters
         self._last: tuple[TracerProvider, Tracer | None] | None = None
