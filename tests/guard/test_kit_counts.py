@@ -84,3 +84,24 @@ def test_a_second_part_of_a_response_need_not_add_tokens(caplog):
 def test_a_run_says_how_it_can_recover(options, expected):
     with clerk(**options) as agent:
         assert (agent.run.recovers, agent.run.can_correct) == expected
+
+
+def test_a_call_that_pauses_and_starts_over_counts_once():
+    with clerk(max_tool_repeats=1, budget=Budget(tool_calls=2)) as agent:
+        for paused in (True, True, True, False):
+            agent.skip_model()
+            tool = agent.call_tool("look", {})
+            tool.paused = paused
+            tool.end()
+        with pytest.raises(ToolLoopDetected):
+            call(agent, {})
+
+
+def test_a_checked_handoff_is_refused_or_else_not_counted():
+    with clerk(max_total_hops=1, corrections=1) as agent:
+        for _ in range(3):
+            agent.check_hand_off("billing", reachable=["billing"])
+        with pytest.raises(Violation) as caught:
+            agent.check_hand_off("biling", reachable=["billing"])
+        assert agent.run.corrections == [caught.value]
+        assert agent.run.start_agent("billing", after=agent).package.hop == 1

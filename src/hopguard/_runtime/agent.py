@@ -184,6 +184,16 @@ class ActiveAgent:
         request.ledger.post(pending)
         self.pending = pending
 
+    def check_hand_off(self, handoff: Handoff, reachable: Collection[str]) -> None:
+        """Refuse a model's handoff as `hand_off` would, but leave an allowed one for later."""
+        request = self.request
+        if request.ended or request.ledger.policy.mode == "observe":
+            return
+        request.check()
+        pending, refusals = request.ledger.hand_off(self.turn, handoff, reachable, True, False)
+        if refusals and pending.hop is not None:
+            announce(request, pending.hop, refusals)
+
     def _unrouted(self, handoff: Handoff) -> HandoffPackage:
         """Return the package as it stands before anyone is picked to receive it."""
         return dataclasses.replace(

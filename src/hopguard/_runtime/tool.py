@@ -122,6 +122,10 @@ class GatedCall:
         if handle is not None:
             handle.end(error)
 
+    def take_back(self) -> None:
+        """Call after `end`, for a call that has been paused and will come to the gate again."""
+        self.request.ledger.take_back_tool(self.turn, self._activity)
+
     @contextmanager
     def _waiting(self) -> Iterator[None]:
         purse, wait = self.request.ledger.purse, Activity("approval", self.turn, id(owner()))

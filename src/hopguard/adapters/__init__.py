@@ -17,7 +17,7 @@ from hopguard.adapters._kit.marks import (
     marks_of,
     require_same_guard,
 )
-from hopguard.adapters._kit.models import HostedTool, hosted_tool_names
+from hopguard.adapters._kit.models import HostedTool, hosted_tool_names, transfer_to_nobody
 from hopguard.adapters._kit.patching import PatchedCall, patch, require
 from hopguard.adapters._kit.pauses import PauseNotes
 from hopguard.adapters._kit.spec import Adapter, Patch, made_by
@@ -57,6 +57,7 @@ __all__ = [
     "require",
     "require_same_guard",
     "result_for",
+    "transfer_to_nobody",
     "user_turns",
     "violation_in",
 ]

@@ -6,11 +6,12 @@ import dataclasses
 import math
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Literal
 
 from hopguard.core.corrections import NO_TOOL_CALLS, advise
 from hopguard.core.errors import BudgetExceeded, ConfigurationError, Violation
+from hopguard.core.paths import Repeats
 from hopguard.core.turns import AgentTurn
 
 CallKind = Literal["tool_calls", "model_calls"]
@@ -66,6 +67,7 @@ class Activity:
     kind: Literal["agent", "tool", "model", "approval"]
     turn: AgentTurn | None
     runs_in: int | None = None  # the task or thread, for a tool or a wait
+    counted: tuple[Repeats, Hashable] | None = None  # where a tool call counts towards a loop
 
 
 class Purse:

@@ -134,12 +134,18 @@ class Ledger(Spending):
             return node
 
     def hand_off(
-        self, turn: AgentTurn, handoff: Handoff, reachable: Collection[str] | None, picked: bool
+        self,
+        turn: AgentTurn,
+        handoff: Handoff,
+        reachable: Collection[str] | None,
+        picked: bool,
+        counts: bool = True,
     ) -> tuple[PendingHandoff, list[Violation]]:
         """Check a handoff as it is returned. `post` then leaves it for its receiver.
 
         ``reachable`` is the receivers that exist, where a framework knows them. ``picked`` says
-        that a model chose this handoff, and can be told if it is refused.
+        that a model chose this handoff, and can be told if it is refused. Unless it ``counts``, an
+        allowed one leaves no mark.
         """
         receiver = handoff.receiver or None
         if receiver is not None and type(receiver) is not str:
@@ -165,7 +171,7 @@ class Ledger(Spending):
             node = self.extend(turn.node, receiver)
             hop = Hop(turn, node, "transfer", message, turn.repeats, False)
             hop.violations = violations
-            recorded = self._take(hop, said, reachable, True, picked)
+            recorded = self._take(hop, said, reachable, True, picked, counts)
         return PendingHandoff(turn, hop.message, said, hop), recorded
 
     def waiting_in(self, branch: Branch) -> Waiting:
@@ -415,6 +421,7 @@ class Ledger(Spending):
         reachable: Collection[str] | None,
         returned: bool,
         picked: bool,
+        counts: bool = True,
     ) -> list[Violation]:
         """Check a hop and, unless it is refused, count it. A ``returned`` one has an input."""
         policy, sender, node, violations = self.policy, hop.sender, hop.node, hop.violations
@@ -445,7 +452,7 @@ class Ledger(Spending):
                 hops.advise(hop, policy, reachable, bool(limit))
                 self._correct(violations, sender.model_turn)
             recorded = self.record(violations, sender.agent, node.agent, node)
-        if not violations or policy.mode == "observe":
+        if counts and (not violations or policy.mode == "observe"):
             self.total += 1
             if node.depth > self.depth:
                 self.depth = node.depth

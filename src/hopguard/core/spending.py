@@ -84,6 +84,16 @@ class Spending(Rulings):
         """A call has ended with no error."""
         self.tool_log.ran.update(names)
 
+    def take_back_tool(self, turn: AgentTurn | None, activity: Activity | None) -> None:
+        """A call has been paused, and will be counted when it starts over."""
+        self.add_usage(Usage(tool_calls=-1))
+        with self.lock:
+            if turn is not None:
+                turn.tool_calls -= 1
+            if activity is not None and activity.counted is not None:
+                counts, key = activity.counted
+                counts.add(key, -min(counts.count(key), 1))
+
     def has_started(self, name: str) -> bool:
         return name in self.tool_log.started
 

@@ -101,6 +101,8 @@ class ToolLog:
                 model_turn.calls.add(call)
         else:
             beside = made_at is not None and made_at < self.known.get(call, 0)
+        if activity is not None:
+            activity.counted = counts, key
         if call not in self.known:
             self.unsettled = NewCall(activity, counts, key if call else None)
             if call:

@@ -226,6 +226,17 @@ class Run:
         """Whether a correction is left. If not, leave to the framework a slip that it mends."""
         return self._request.ledger.has_corrections()
 
+    @property
+    def corrections(self) -> list[Violation]:
+        """The steps refused so far, for a framework that keeps only the text of a tool's error."""
+        return [found for found in self._request.ledger.violations if found.outcome == "corrected"]
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether a token budget applies, so that a stream has to be asked for its usage."""
+        purse = self._request.ledger.purse
+        return purse is not None and purse.budget.tokens is not None
+
     def can_answer(self, holds_text: bool = True) -> None:
         """Promise to end with the `last_answer`, or not while the output can't be text."""
         self._holds_text = holds_text
@@ -524,13 +535,24 @@ class AgentRun:
         ``reachable`` names the receivers that exist. The receiver's start is not counted again.
         ``picked`` says that a model asked for it, and that you will tell that model of a refusal.
         """
-        request = self._active.request
-        if picked and request.ledger.purse is not None:  # while the sender can still answer
-            request.check()
-            request.report(request.ledger.check_budget(self._turn), self._active.handle)
+        if picked:
+            self._check_budget()
         self._active.hand_off(
             Handoff(receiver, reason, task, dict(context or {})), reachable, picked
         )
+
+    def check_hand_off(
+        self,
+        receiver: str,
+        *,
+        reachable: Collection[str],
+        reason: str = "",
+        task: str = "",
+        context: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Refuse a model's transfer as `hand_off` would. An allowed one counts at its start."""
+        self._check_budget()
+        self._active.check_hand_off(Handoff(receiver, reason, task, dict(context or {})), reachable)
 
     def call_tool(
         self,
@@ -591,6 +613,13 @@ class AgentRun:
             self.run.agents.remove(self)
         self._active.end(error)
 
+    def _check_budget(self) -> None:
+        """Refuse a transfer while its sender is still there to give the last answer."""
+        request = self._active.request
+        if request.ledger.purse is not None:
+            request.check()
+            request.report(request.ledger.check_budget(self._turn), self._active.handle)
+
     def _start_model(self) -> None:
         request = self._active.request
         request.check()
@@ -622,6 +651,8 @@ class ToolRun:
         """Set it before `end` if the tool turns out to be a handoff, which is no progress."""
         self.failed = False
         """Set it before `end` if the call didn't succeed, though no error reached you."""
+        self.paused = False
+        """Set it before `end` if the call will start over after a pause. It then counts once."""
         self._block: AbstractContextManager[None]
         agent.tools.append(self)
         use.request.cleared.append(self._clearance)
@@ -643,7 +674,9 @@ class ToolRun:
                 self._gated.passed_control()
             else:
                 request.ledger.tool_ran(self.agent._turn.repeats)
-        self._gated.end(error, succeeded=not self.failed)
+        self._gated.end(error, succeeded=not (self.failed or self.paused))
+        if self.paused:
+            self._gated.take_back()
 
     def __enter__(self) -> ToolRun:
         self._block = self.inside()
