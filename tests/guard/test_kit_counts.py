@@ -4,7 +4,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from hopguard import Budget, BudgetExceeded, Guard, ToolBlocked, ToolLoopDetected, Violation
+from hopguard import Budget, BudgetExceeded, Guard, ToolLoopDetected, Violation
 from hopguard.adapters import Run
 from hopguard.adapters.formats import OPENAI_CHAT
 from tests.watching import TEXT
@@ -21,9 +21,9 @@ def clerk(**options):
             run.close()
 
 
-def call(agent, arguments, **options):
+def call(agent, arguments):
     agent.before_model([], OPENAI_CHAT)
-    agent.call_tool("look", arguments, **options).end()
+    agent.call_tool("look", arguments).end()
 
 
 def test_calls_whose_arguments_are_not_known_are_no_loop():
@@ -31,16 +31,6 @@ def test_calls_whose_arguments_are_not_known_are_no_loop():
         call(agent, None), call(agent, None), call(agent, {})
         with pytest.raises(ToolLoopDetected):
             call(agent, {})
-
-
-def test_a_call_that_comes_again_is_judged_again_and_counted_once():
-    with clerk(max_tool_repeats=1, budget=Budget(tool_calls=1)) as agent:
-        call(agent, {}, again=True), call(agent, {}, again=True)
-        agent.run.guard.declare("clerk", tools=[])
-        with pytest.raises(ToolBlocked):
-            call(agent.run.start_agent("clerk"), {}, again=True)
-        with pytest.raises(BudgetExceeded):
-            agent.call_tool("other", {}, again=True)
 
 
 def test_a_turn_that_no_model_made_spends_no_call_and_hides_no_loop():

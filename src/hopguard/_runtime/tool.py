@@ -36,7 +36,6 @@ class Repeat(NamedTuple):
     branch: Repeats
     arguments: Callable[[], Any]  # as the model gave them; called only under max_tool_repeats
     made_at: int | None = None
-    again: bool = False  # it is no repeat, but the same call, which has been counted
 
 
 def count_call(
@@ -81,7 +80,7 @@ class GatedCall:
 
     def clear(self, arguments: Arguments, repeat: Repeat) -> None:
         """Return if the call may run. Otherwise end its span and raise."""
-        if not repeat.again and self.start_free():
+        if self.start_free():
             return
         try:
             for asking in self._askings(arguments, repeat):
@@ -92,7 +91,7 @@ class GatedCall:
             raise
 
     async def clear_async(self, arguments: Arguments, repeat: Repeat) -> None:
-        if not repeat.again and self.start_free():
+        if self.start_free():
             return
         try:
             for asking in self._askings(arguments, repeat):
@@ -143,9 +142,7 @@ class GatedCall:
         if self.handle is not None and request.recorder.captures:
             with suppress(Undecidable):
                 self.handle.set(names.TOOL_ARGUMENTS, json.dumps(arguments(), ensure_ascii=False))
-        if repeat.again:
-            self._activity = Activity("tool", self.turn, id(owner()))
-        elif ledger.watches_tools:
+        if ledger.watches_tools:
             self._activity = Activity("tool", self.turn, id(owner()))
             found = count_call(ledger, self.turn, self.names, repeat, self._activity)
             request.report(found, self.handle)
@@ -163,13 +160,13 @@ class GatedCall:
                     (r for r in verdict.approvals if approved.get(r.key) != verdict.args), None
                 )
                 if rule is None:
-                    violations = self._conclude(verdict, repeat.again)
+                    violations = self._conclude(verdict)
                     break
             asked.append(rule.key)
             outcome = yield from self._approval(verdict, rule, asked.count(rule.key))
             if outcome != "approved":
                 verdict.refuse(rule, outcome)
-                violations = self._conclude(verdict, repeat.again)
+                violations = self._conclude(verdict)
                 break
             request.check()
             if request.ended:
@@ -193,19 +190,19 @@ class GatedCall:
             self.handle.set(names.APPROVAL, outcome)
         return outcome
 
-    def _conclude(self, verdict: gate.Verdict, again: bool) -> list[Violation]:
+    def _conclude(self, verdict: gate.Verdict) -> list[Violation]:
         """Record the verdict, and start the call unless that blocks it."""
         self.args = verdict.args
         agent, node = (self.turn.agent, self.turn.node) if self.turn else (None, None)
         violations = self.request.ledger.record(verdict.violations, agent, None, node)
         blocked = any(violation.mode == "enforce" for violation in violations)
-        return violations if blocked else [*violations, *self._start(again)]
+        return violations if blocked else [*violations, *self._start()]
 
-    def _start(self, again: bool) -> list[Violation]:
+    def _start(self) -> list[Violation]:
         ledger, self._started = self.request.ledger, True
         if ledger.purse is not None and self._activity is not None:
             ledger.purse.start(self._activity)
-        return [] if again else ledger.start_tool(self.turn, self.names)
+        return ledger.start_tool(self.turn, self.names)
 
     def _judge(self, arguments: Arguments) -> gate.Verdict:
         verdict = gate.judge(self.request.ledger, self.turn, self.tool, arguments, self.names[1:])

@@ -562,7 +562,6 @@ class AgentRun:
         schema: Schema = None,
         aliases: tuple[str, ...] = (),
         span: Span | None = None,
-        again: bool = False,
     ) -> ToolRun:
         """Gate a call. Give the model the `result_for` any violation that this raises.
 
@@ -570,11 +569,9 @@ class AgentRun:
         their JSON Schema, or a function that gives it; without one, a condition can be fooled by a
         value of the wrong type.
         ``aliases`` are other names by which a rule may mean it, where the framework renames tools.
-        ``again`` says that this very call has passed before, as ahead of a pause. It is judged
-        again, and not counted again.
         """
         gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
-        gated.clear(_reader(arguments, schema), self._repeat(name, arguments, again))
+        gated.clear(_reader(arguments, schema), self._repeat(arguments))
         return ToolRun(self, gated)
 
     async def acall_tool(
@@ -585,11 +582,10 @@ class AgentRun:
         schema: Schema = None,
         aliases: tuple[str, ...] = (),
         span: Span | None = None,
-        again: bool = False,
     ) -> ToolRun:
         """Like `call_tool`, but waiting for an approval doesn't block the event loop."""
         gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
-        await gated.clear_async(_reader(arguments, schema), self._repeat(name, arguments, again))
+        await gated.clear_async(_reader(arguments, schema), self._repeat(arguments))
         return ToolRun(self, gated)
 
     def tool_succeeded(self, name: str) -> None:
@@ -626,9 +622,8 @@ class AgentRun:
         request.report(request.ledger.start_model(self._turn), self._active.handle)
         self._active.work(Activity("model", self._turn))
 
-    def _repeat(self, name: str, arguments: Any, again: bool) -> Repeat:
-        counted = again and self._active.request.ledger.has_started(name)
-        return Repeat(self._turn.repeats, lambda: _as_given(arguments), again=counted)
+    def _repeat(self, arguments: Any) -> Repeat:
+        return Repeat(self._turn.repeats, lambda: _as_given(arguments))
 
     @contextmanager
     def _starting(self) -> Iterator[None]:

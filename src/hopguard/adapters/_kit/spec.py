@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from hopguard._api.guard import Guard
@@ -113,7 +114,7 @@ class Adapter:
         marks = marks_of(app)
         return marks[0].guard if marks else inherited or self.default_guard
 
-    def patch_class(self, owner: type, *patches: Patch) -> None:
+    def patch_class(self, owner: type | ModuleType, *patches: Patch) -> None:
         """Patch a class that is known only in a run. Each target is one of its attributes."""
         for apply in [self._prepare(patch, owner, patch.target) for patch in patches]:
             apply()
