@@ -226,6 +226,17 @@ class Run:
         """Whether a correction is left. If not, leave to the framework a slip that it mends."""
         return self._request.ledger.has_corrections()
 
+    @property
+    def corrections(self) -> list[Violation]:
+        """The steps refused so far, for a framework that keeps only the text of a tool's error."""
+        return [found for found in self._request.ledger.violations if found.outcome == "corrected"]
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether a token budget applies, so that a stream has to be asked for its usage."""
+        purse = self._request.ledger.purse
+        return purse is not None and purse.budget.tokens is not None
+
     def can_answer(self, holds_text: bool = True) -> None:
         """Promise to end with the `last_answer`, or not while the output can't be text."""
         self._holds_text = holds_text
@@ -524,13 +535,24 @@ class AgentRun:
         ``reachable`` names the receivers that exist. The receiver's start is not counted again.
         ``picked`` says that a model asked for it, and that you will tell that model of a refusal.
         """
-        request = self._active.request
-        if picked and request.ledger.purse is not None:  # while the sender can still answer
-            request.check()
-            request.report(request.ledger.check_budget(self._turn), self._active.handle)
+        if picked:
+            self._check_budget()
         self._active.hand_off(
             Handoff(receiver, reason, task, dict(context or {})), reachable, picked
         )
+
+    def check_hand_off(
+        self,
+        receiver: str,
+        *,
+        reachable: Collection[str],
+        reason: str = "",
+        task: str = "",
+        context: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Refuse a model's transfer as `hand_off` would. An allowed one counts at its start."""
+        self._check_budget()
+        self._active.check_hand_off(Handoff(receiver, reason, task, dict(context or {})), reachable)
 
     def call_tool(
         self,
@@ -540,7 +562,6 @@ class AgentRun:
         schema: Schema = None,
         aliases: tuple[str, ...] = (),
         span: Span | None = None,
-        again: bool = False,
     ) -> ToolRun:
         """Gate a call. Give the model the `result_for` any violation that this raises.
 
@@ -548,11 +569,9 @@ class AgentRun:
         their JSON Schema, or a function that gives it; without one, a condition can be fooled by a
         value of the wrong type.
         ``aliases`` are other names by which a rule may mean it, where the framework renames tools.
-        ``again`` says that this very call has passed before, as ahead of a pause. It is judged
-        again, and not counted again.
         """
         gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
-        gated.clear(_reader(arguments, schema), self._repeat(name, arguments, again))
+        gated.clear(_reader(arguments, schema), self._repeat(arguments))
         return ToolRun(self, gated)
 
     async def acall_tool(
@@ -563,11 +582,10 @@ class AgentRun:
         schema: Schema = None,
         aliases: tuple[str, ...] = (),
         span: Span | None = None,
-        again: bool = False,
     ) -> ToolRun:
         """Like `call_tool`, but waiting for an approval doesn't block the event loop."""
         gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
-        await gated.clear_async(_reader(arguments, schema), self._repeat(name, arguments, again))
+        await gated.clear_async(_reader(arguments, schema), self._repeat(arguments))
         return ToolRun(self, gated)
 
     def tool_succeeded(self, name: str) -> None:
@@ -591,15 +609,21 @@ class AgentRun:
             self.run.agents.remove(self)
         self._active.end(error)
 
+    def _check_budget(self) -> None:
+        """Refuse a transfer while its sender is still there to give the last answer."""
+        request = self._active.request
+        if request.ledger.purse is not None:
+            request.check()
+            request.report(request.ledger.check_budget(self._turn), self._active.handle)
+
     def _start_model(self) -> None:
         request = self._active.request
         request.check()
         request.report(request.ledger.start_model(self._turn), self._active.handle)
         self._active.work(Activity("model", self._turn))
 
-    def _repeat(self, name: str, arguments: Any, again: bool) -> Repeat:
-        counted = again and self._active.request.ledger.has_started(name)
-        return Repeat(self._turn.repeats, lambda: _as_given(arguments), again=counted)
+    def _repeat(self, arguments: Any) -> Repeat:
+        return Repeat(self._turn.repeats, lambda: _as_given(arguments))
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
@@ -622,6 +646,8 @@ class ToolRun:
         """Set it before `end` if the tool turns out to be a handoff, which is no progress."""
         self.failed = False
         """Set it before `end` if the call didn't succeed, though no error reached you."""
+        self.paused = False
+        """Set it before `end` if the call will start over after a pause. It then counts once."""
         self._block: AbstractContextManager[None]
         agent.tools.append(self)
         use.request.cleared.append(self._clearance)
@@ -643,7 +669,9 @@ class ToolRun:
                 self._gated.passed_control()
             else:
                 request.ledger.tool_ran(self.agent._turn.repeats)
-        self._gated.end(error, succeeded=not self.failed)
+        self._gated.end(error, succeeded=not (self.failed or self.paused))
+        if self.paused:
+            self._gated.take_back()
 
     def __enter__(self) -> ToolRun:
         self._block = self.inside()
