@@ -95,3 +95,12 @@ def test_a_checked_handoff_is_refused_or_else_not_counted():
             agent.check_hand_off("biling", reachable=["billing"])
         assert agent.run.corrections == [caught.value]
         assert agent.run.start_agent("billing", after=agent).package.hop == 1
+
+
+@pytest.mark.parametrize(
+    ("receivers", "told"), [((), "Go on without that"), (["orders"], "You may hand to orders")]
+)
+def test_a_refused_start_says_only_what_is_known_of_the_other_receivers(receivers, told):
+    with clerk(corrections=1) as agent, pytest.raises(Violation, match=told):
+        agent.run.guard.declare("billing", accepts="none")
+        agent.run.start_agent("billing", under=agent, receivers=receivers, picked=True)

@@ -32,8 +32,11 @@ def correct(violation: Violation) -> None:
     violation.outcome, violation.args = "corrected", (violation._advice,)
 
 
-def pick_another(sender: str, receiver: str, allowed: Iterable[str]) -> str:
+def pick_another(sender: str, receiver: str, allowed: Iterable[str] | None) -> str:
+    """``allowed`` is ``None`` where we can't know whom else the sender could reach."""
     whom = "yourself" if is_same_agent(sender, receiver) else quote(receiver)
+    if allowed is None:
+        return f"You can't hand off to {whom}. Go on without that, or answer the user yourself."
     names = [name for name in allowed if name != sender][:_MOST_NAMES]
     if not names:
         return f"You can't hand off to {whom}, or to anyone else. Answer the user yourself."

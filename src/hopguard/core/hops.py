@@ -121,8 +121,10 @@ def repeated(hop: Hop, max_repeats: int | None) -> Violation:
     )
 
 
-def advise(hop: Hop, policy: Policy, reachable: Iterable[str] | None, at_limit: bool) -> None:
-    """Say what the sender can do instead, for each violation that a model can put right."""
+def advise(
+    hop: Hop, policy: Policy, reachable: Iterable[str] | None, at_limit: bool, knows_all: bool
+) -> None:
+    """Say what the sender can do instead. Without ``knows_all``, it may reach others too."""
     sender = hop.sender
     routes = [*policy.limits_on(sender.agent, "hands_to", sender.own)]
     allowed = [
@@ -136,5 +138,7 @@ def advise(hop: Hop, policy: Policy, reachable: Iterable[str] | None, at_limit: 
         if violation.rule in ("hop_limit", "ping_pong") or (at_limit and violation._advice):
             corrections.advise(violation, corrections.ANSWER_NOW)
         elif violation.rule in ("unknown_receiver", "route_refused"):
-            other = corrections.pick_another(sender.agent, hop.node.agent, allowed)
+            other = corrections.pick_another(
+                sender.agent, hop.node.agent, allowed if knows_all else None
+            )
             corrections.advise(violation, corrections.ANSWER_NOW if at_limit else other)

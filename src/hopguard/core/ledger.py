@@ -206,7 +206,7 @@ class Ledger(Spending):
         Returns its turn, the hop if that is made only now, and any violations.
         """
         branch, before, own = position.branch, position.tip.turn, start.own
-        reachable = (agent,) if start.exists else None
+        reachable = (agent, *start.receivers) if start.exists else None
         with self.lock:
             waiting = self.waiting if branch.within is None else branch.within.waiting
             if waiting and (pending := handoffs.choose(waiting, agent, position, start)):
@@ -449,7 +449,8 @@ class Ledger(Spending):
         recorded = []
         if violations:
             if picked and policy.corrections:
-                hops.advise(hop, policy, reachable, bool(limit))
+                knows_all = returned or reachable is None or len(reachable) > 1
+                hops.advise(hop, policy, reachable, bool(limit), knows_all)
                 self._correct(violations, sender.model_turn)
             recorded = self.record(violations, sender.agent, node.agent, node)
         if counts and (not violations or policy.mode == "observe"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from hopguard.core.constraints import ConstraintSet
@@ -99,6 +99,7 @@ class AgentStart:
     task = ""
     stand_in = ""  # stands for the user's words, in a request that has none
     exists = False  # a framework vouches for the name
+    receivers: Collection[str] = ()  # the others that its sender could have picked
     fixed = False  # the app's author laid this step down
     picked: bool | None = None  # a model asked for it. None means: if it is a delegation.
     resumes = False  # it follows a pause, so it may be a receiver though it is the first here

@@ -272,6 +272,7 @@ class Run:
         request: str = "",
         span: Span | None = None,
         picked: bool = False,
+        receivers: Collection[str] = (),
     ) -> AgentRun:
         """Start an agent: ``after`` one (a transfer), ``under`` one (a delegation), or first.
 
@@ -279,10 +280,10 @@ class Run:
         as plain data, for the repeat count; leave it out for calls made side by side.
         In a run with no text, ``request`` stands for it, for this agent and its delegates.
         ``picked`` says that a model asked for it, and that you will tell that model of a refusal.
+        A refusal names the other ``receivers`` that the model could have picked.
         """
-        agent = self._start(
-            name, after, under, _FrameworkStart(task, request, fixed, said, picked), span
-        )
+        start = _FrameworkStart(task, request, fixed, said, picked, receivers)
+        agent = self._start(name, after, under, start, span)
         with agent._starting():
             agent._active.echo()
         return agent
@@ -299,11 +300,11 @@ class Run:
         request: str = "",
         span: Span | None = None,
         picked: bool = False,
+        receivers: Collection[str] = (),
     ) -> AgentRun:
         """Like `start_agent`, but an agent's ``echo`` doesn't block the event loop."""
-        agent = self._start(
-            name, after, under, _FrameworkStart(task, request, fixed, said, picked), span
-        )
+        start = _FrameworkStart(task, request, fixed, said, picked, receivers)
+        agent = self._start(name, after, under, start, span)
         with agent._starting():
             await agent._active.echo_async()
         return agent
@@ -706,9 +707,17 @@ def _over_current(ours: otel.Context, span: Span | None) -> otel.Context:
 class _FrameworkStart(AgentStart):
     exists = True
 
-    def __init__(self, task: str, request: str, fixed: bool, said: Any, picked: bool) -> None:
+    def __init__(
+        self,
+        task: str,
+        request: str,
+        fixed: bool,
+        said: Any,
+        picked: bool,
+        receivers: Collection[str],
+    ) -> None:
         self.task, self.stand_in, self.fixed, self._said = task, request, fixed, said
-        self.picked = picked
+        self.picked, self.receivers = picked, receivers
 
     def said(self) -> Any:
         return self._said
