@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import traceback
@@ -12,7 +13,22 @@ logger = logging.getLogger("hopguard")
 
 
 def captures_content() -> bool:
-    return os.environ.get(names.CAPTURE_CONTENT, "").upper() in ("SPAN_ONLY", "SPAN_AND_EVENT")
+    return _captures(os.environ.get(names.CAPTURE_CONTENT, ""))
+
+
+@functools.cache
+def _captures(value: str) -> bool:
+    """To older instrumentation "true" means log events, so it is no consent to text in spans."""
+    mode = value.strip().upper()
+    if mode in ("SPAN_ONLY", "SPAN_AND_EVENT"):
+        return True
+    if mode not in ("", "FALSE", "NO_CONTENT", "EVENT_ONLY"):
+        logger.warning(
+            "%s is %r, so hopguard records no content. Set it to SPAN_ONLY or SPAN_AND_EVENT to "
+            "put users' text in spans, or to NO_CONTENT or EVENT_ONLY to keep it out.",
+            *(names.CAPTURE_CONTENT, value),
+        )
+    return False
 
 
 def log_failure(what: str, error: BaseException) -> None:

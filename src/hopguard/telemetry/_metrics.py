@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterator
-from weakref import WeakKeyDictionary
 
-from opentelemetry import metrics
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from hopguard.telemetry import _names as names
@@ -24,7 +23,8 @@ class Metrics:
         self._edges: dict[tuple[str, str, str], dict[str, str]] = {}
         self._blocks: set[tuple[str, str]] = set()
         self._last: dict[tuple[tuple[str, str], ...], float] = {}
-        meter = provider.get_meter("hopguard")
+        # logfire holds the meter and the gauge weakly, and needs them when it is configured again.
+        self._meter = meter = provider.get_meter("hopguard")
         self._handoffs = meter.create_counter(names.HANDOFFS, "{handoff}", "Hops that were made.")
         self._violations = meter.create_counter(names.VIOLATIONS, "{violation}", "Broken rules.")
         self._hops = meter.create_histogram(
@@ -38,7 +38,7 @@ class Metrics:
             description="The share of its nearer hop limit that one request used.",
             explicit_bucket_boundaries_advisory=_SHARES,
         )
-        meter.create_observable_gauge(
+        self._gauge = meter.create_observable_gauge(
             names.LAST_VIOLATION, [self._observe], "s", "Unix time of the last violation."
         )
 
@@ -75,7 +75,7 @@ class Metrics:
             yield Observation(when, dict(labels))
 
 
-_by_provider: WeakKeyDictionary[MeterProvider, Metrics] = WeakKeyDictionary()
+_by_provider: dict[int, Metrics] = {}  # by id, since logfire's provider has no hash
 _lock = threading.Lock()
 
 
@@ -88,16 +88,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_lock)  # its holder may not exist in the child
 
 
-def metrics_for(provider: MeterProvider | None) -> Metrics | None:
+def metrics_for(provider: MeterProvider) -> Metrics | None:
     """Return the one `Metrics` of a provider: the SDK drops a second gauge's callback."""
-    provider = provider or metrics.get_meter_provider()
     # The API's own providers record nothing. Its proxy has no public name, and a gauge made on it
     # would later take the place of the one made on the real provider.
     if type(provider).__module__.startswith("opentelemetry.metrics"):
         return None
-    found = _by_provider.get(provider)
-    if found is None:
+    key = id(provider)
+    if key not in _by_provider:
         with _lock:
-            found = _by_provider.get(provider) or Metrics(provider)
-            _by_provider[provider] = found
-    return found
+            if key not in _by_provider:
+                weakref.finalize(provider, _by_provider.pop, key, None).atexit = False
+                _by_provider[key] = Metrics(provider)
+    return _by_provider[key]

@@ -35,11 +35,15 @@ TOOL_CALLS = "hopguard.tool_calls"
 TOKENS = "hopguard.tokens"
 VIOLATION = "hopguard.violation"
 MODE = "hopguard.mode"  # workflow span, and any span with a violation
+SPANS = "hopguard.spans"  # workflow span: "handoffs" under Guard(spans="handoffs"), or else unset
 CONSTRAINT = "hopguard.constraint"  # a span with a violation: the IDs concerned, comma-separated
 APPROVAL = "hopguard.approval"  # tool span: approved, refused, timeout, error or no_approver
 TOTAL_HOPS = "hopguard.hops"  # workflow span: what counted against max_total_hops
 DEPTH = "hopguard.depth"  # workflow span: the most that counted against max_hops
 LAST_ANSWER = "hopguard.last_answer"  # workflow span: it ended in fallback_message; only when true
+# Workflow span: the request ended early, though not in an error. Each is set only when true.
+CANCELLED = "hopguard.cancelled"  # by a cancellation, a dropped stream or an interrupt signal
+PAUSED = "hopguard.paused"  # by one of a framework's control-flow exceptions
 # Workflow span: a run in another task that did not join the request around it. Set only when true.
 SEPARATE = "hopguard.separate"
 

@@ -6,7 +6,7 @@ from opentelemetry.context import Context, get_value
 from opentelemetry.sdk.trace import Span, SpanProcessor
 
 from hopguard.telemetry import _names as names
-from hopguard.telemetry._spans import AGENT_KEY
+from hopguard.telemetry._contexts import AGENT_KEY
 
 
 class AgentSpanProcessor(SpanProcessor):

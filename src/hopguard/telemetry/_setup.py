@@ -4,7 +4,6 @@ import logging
 import threading
 import uuid
 import weakref
-from typing import Literal
 
 from opentelemetry import metrics as metrics_api
 from opentelemetry import trace as trace_api
@@ -24,19 +23,20 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from hopguard.core.errors import ConfigurationError
 from hopguard.telemetry import _targets
 from hopguard.telemetry._processor import AgentSpanProcessor
+from hopguard.telemetry._proxies import behind
 from hopguard.telemetry._services import ServicePerAgentExporter
 
 logger = logging.getLogger("hopguard")
 
 _lock = threading.Lock()
-_prepared: "weakref.WeakSet[trace_api.TracerProvider]" = weakref.WeakSet()
+_prepared: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def setup(
     service_name: str,
     *,
-    traces: Literal["otlp", "zipkin", "console", "none"] = "otlp",
-    metrics: Literal["otlp", "prometheus", "console", "none"] = "otlp",
+    traces: str = "otlp",
+    metrics: str = "otlp",
     service_per_agent: bool = False,
 ) -> None:
     """Exports this process's traces and metrics in the background, and flushes them at exit.
@@ -46,19 +46,20 @@ def setup(
 
     Args:
         service_name: The name to look for in Jaeger.
-        traces: Where spans go.
-        metrics: Where metrics go. "prometheus" serves them on port 9464, for one process only.
+        traces: Where spans go: "otlp", "zipkin", "console", "none" or any installed exporter.
+        metrics: Where metrics go: "otlp", "prometheus", "console", "none" or any installed
+            exporter. "prometheus" serves them on port 9464, for one process only.
         service_per_agent: Show each agent as a service, `{service_name}.{agent}`.
     """
     if not isinstance(service_name, str) or not service_name.strip():
         raise ConfigurationError(f"service_name must be a name, not {service_name!r}.")
-    span_targets = _chosen("traces", traces, _targets.TRACES)
-    metric_targets = _chosen("metrics", metrics, _targets.METRICS)
+    _targets.check_name("traces", traces, "traces")
+    _targets.check_name("metrics", metrics, "metrics")
     if _targets.setting("OTEL_SDK_DISABLED").lower() == "true":
         return
 
     with _lock:
-        tracing = trace_api.get_tracer_provider()
+        tracing = behind(trace_api.get_tracer_provider())
         needs_tracing = isinstance(tracing, trace_api.ProxyTracerProvider)
         needs_metrics = isinstance(metrics_api.get_meter_provider(), _ProxyMeterProvider)
         # An alert's link finds the trace only if metrics and spans name the same service.
@@ -67,11 +68,15 @@ def setup(
         service = str(resource.attributes.get(SERVICE_NAME, service_name))
 
         # A global provider can be set only once, so whatever can fail comes first.
-        exporters = [_targets.span_exporter(name) for name in span_targets if needs_tracing]
-        readers = [_targets.metric_reader(n, service) for n in metric_targets if needs_metrics]
+        span_targets = _chosen("traces", traces) if needs_tracing else []
+        metric_targets = _chosen("metrics", metrics) if needs_metrics else []
+        ids = _targets.id_generator() if needs_tracing else None
+        sampler = _targets.sampler() if needs_tracing else None
+        exporters = [_targets.span_exporter(name) for name in span_targets]
+        readers = [_targets.metric_reader(name, service) for name in metric_targets]
 
         if needs_tracing:
-            tracing = TracerProvider(resource=resource)
+            tracing = TracerProvider(sampler, resource, id_generator=ids)
             for exporter in exporters:
                 view = ServicePerAgentExporter(exporter) if service_per_agent else exporter
                 tracing.add_span_processor(BatchSpanProcessor(view))
@@ -89,15 +94,13 @@ def setup(
             metrics_api.set_meter_provider(MeterProvider(readers, resource))
 
 
-def _chosen(signal: str, argument: str, known: tuple[str, ...]) -> list[str]:
+def _chosen(signal: _targets.Signal, argument: str) -> list[str]:
     variable = f"OTEL_{signal.upper()}_EXPORTER"
     listed = [name.strip() for name in _targets.setting(variable).lower().split(",")]
     from_variable = list(dict.fromkeys(filter(None, listed)))
-    for source, given in ((signal, [argument]), (variable, from_variable)):
-        for name in given:
-            if name not in known:
-                raise ConfigurationError(f"{source} is {name!r}; use one of {', '.join(known)}.")
-    return [name for name in from_variable or [argument] if name != "none"]
+    for name in from_variable:
+        _targets.check_name(signal, name, variable)
+    return [name for name in from_variable or [argument.lower()] if name != "none"]
 
 
 def _resource(service_name: str) -> Resource:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from opentelemetry import trace
-from opentelemetry.context import Context, create_key, set_value
+from opentelemetry import metrics, trace
+from opentelemetry.context import Context, get_current, set_value
 from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider, set_span_in_context
+from opentelemetry.trace import Span, Tracer, TracerProvider, set_span_in_context
 
 from hopguard.core.errors import ToolBlocked, ToolLoopDetected, UnknownReceiver, Violation
 from hopguard.core.ledger import Ledger
@@ -17,52 +17,17 @@ from hopguard.core.options import Spans
 from hopguard.core.paths import SHOWN, PathNode
 from hopguard.core.turns import AgentTurn, Hop
 from hopguard.telemetry import _names as names
+from hopguard.telemetry._contexts import AGENT_KEY as AGENT_KEY
+from hopguard.telemetry._contexts import WORKFLOW_KEY, innermost_span
+from hopguard.telemetry._control_flow import is_control_flow, is_failure
+from hopguard.telemetry._exits import watch_exits
 from hopguard.telemetry._failures import captures_content, log_failure, logger
+from hopguard.telemetry._flushing import flush_soon
+from hopguard.telemetry._handles import DeferredSpan
+from hopguard.telemetry._handles import SpanHandle as SpanHandle
 from hopguard.telemetry._metrics import Metrics, metrics_for
 
-# Holds the name of the agent in control, or a function that gives it.
-AGENT_KEY = create_key("hopguard.agent")
 _LONGEST_NAME = 80  # of a receiver that a model made up
-
-
-class SpanHandle:
-    """An open span. One that a framework lent is written on, but is the framework's to end."""
-
-    span: Span
-    context: Context  # for its children; a handoff has none
-    lent = False
-
-    def set(self, key: str, value: Any) -> None:
-        try:
-            self.span.set_attribute(key, value)
-        except Exception as error:
-            log_failure("Recording a span", error)
-
-    def update(self, attributes: Mapping[str, Any]) -> None:
-        try:
-            self.span.set_attributes(attributes)
-        except Exception as error:
-            log_failure("Recording a span", error)
-
-    def end(self, error: BaseException | None = None) -> None:
-        try:
-            # As in OpenTelemetry itself, cancellation and the like are not errors.
-            if isinstance(error, Exception):
-                self._fail(error)
-            if not self.lent:
-                self.span.end()
-        except Exception as failure:
-            log_failure("Ending a span", failure)
-
-    def _fail(self, error: Exception) -> None:
-        kind = type(error).__name__
-        self.span.set_attribute(names.ERROR_TYPE, kind)
-        if captures_content():
-            self.span.record_exception(error)
-            message = str(error)
-        else:
-            message = error.summary if isinstance(error, Violation) else kind
-        self.span.set_status(trace.Status(StatusCode.ERROR, message))
 
 
 class Providers:
@@ -75,6 +40,10 @@ class Providers:
         self.tracers = tracers
         self.meters = meters
         self._last: tuple[TracerProvider, Tracer | None] | None = None
+        try:
+            watch_exits()
+        except Exception as error:
+            log_failure("Hooking the server's exit", error)
 
     def tracer(self, override: TracerProvider | None = None) -> Tracer | None:
         provider = override or self.tracers or trace.get_tracer_provider()
@@ -105,6 +74,9 @@ class RequestRecorder:
         # A handoff's span goes under its sender's, even if the sender has ended by then.
         self._parents: WeakKeyDictionary[AgentTurn, Context] = WeakKeyDictionary()
         self._provider = override or providers.tracers
+        self._meters: MeterProvider | None = None
+        # The pytest plugin's provider needs every step, whatever the app exports.
+        self._every_step = providers.spans == "all" or override is not None
         self.workflow: SpanHandle | None = None
         self.tracer: Tracer | None = None
         self._metrics: Metrics | None = None
@@ -113,7 +85,8 @@ class RequestRecorder:
         except Exception as error:
             log_failure("The tracer provider", error)
         try:
-            self._metrics = metrics_for(providers.meters)
+            self._meters = providers.meters or metrics.get_meter_provider()
+            self._metrics = metrics_for(self._meters)
         except Exception as error:
             log_failure("The meter provider", error)
         self.captures = self.tracer is not None and captures_content()
@@ -125,9 +98,13 @@ class RequestRecorder:
         attributes[names.MODE] = self._ledger.policy.mode
         if self.captures:
             attributes[names.REQUEST_TEXT] = self._ledger.text
-        self.workflow = self._start(
+        if not self._every_step:
+            attributes[names.SPANS] = "handoffs"
+        self.workflow = handle = self._start(
             f"{names.INVOKE_WORKFLOW} {self._guard}", attributes, parent, lent
         )
+        if handle and not self._every_step:
+            handle.context = set_value(WORKFLOW_KEY, handle.span, handle.context)
 
     def mark_separate(self) -> None:
         """This run did not join the request around it, since it may be serving another user."""
@@ -144,6 +121,7 @@ class RequestRecorder:
             )
             if worst := ledger.tripped or self._on_workflow or first:
                 handle.update({names.VIOLATION: worst.rule, names.OUTCOME: worst.outcome})
+                handle.broke_a_rule(self._tracers())
             if ledger.tripped is not None and ledger.tripped.path:
                 handle.set(names.PATH, self._show(ledger.tripped.path))
             elif ledger.longest is not None:
@@ -152,6 +130,8 @@ class RequestRecorder:
                 handle.set(names.PING_PONG, True)
             if answered:
                 handle.set(names.LAST_ANSWER, True)
+            if ledger.tripped is None and (early := _early_end(error)):
+                handle.set(early, True)
             handle.set(names.TOTAL_HOPS, ledger.total)
             handle.set(names.DEPTH, ledger.depth)
             usage = ledger.usage
@@ -179,7 +159,7 @@ class RequestRecorder:
             names.PATH: self._path(turn.node),
             names.DIGEST: turn.constraints.digest,
         }
-        handle = self._start(f"{names.INVOKE_AGENT} {label}", attributes, parent, lent)
+        handle = self._step(f"{names.INVOKE_AGENT} {label}", attributes, parent, lent)
         if handle:
             handle.context = self._parents[turn] = set_value(AGENT_KEY, label, handle.context)
         return handle
@@ -244,12 +224,17 @@ class RequestRecorder:
         }
         if turn is not None:
             attributes[names.AGENT_NAME] = turn.agent if turn.known else names.UNKNOWN
-        return self._start(f"{names.EXECUTE_TOOL} {tool}", attributes, parent, lent)
+        if not self._every_step and parent is not None:
+            parent = set_span_in_context(innermost_span(parent), parent)  # their span of this call
+        return self._step(f"{names.EXECUTE_TOOL} {tool}", attributes, parent, lent)
 
     def violation(self, violation: Violation, handle: SpanHandle | None) -> None:
         if handle is not None:
             if handle is self.workflow:
                 self._on_workflow = violation
+            handle.broke_a_rule(self._tracers())
+            # Outside a request, a deferred span is the first of its trace.
+            violation.trace_id = violation.trace_id or self._ledger.trace_id
             handle.set(names.VIOLATION, violation.rule)
             handle.set(names.MODE, violation.mode)
             handle.set(names.OUTCOME, violation.outcome)
@@ -270,11 +255,15 @@ class RequestRecorder:
                     "constraint": ",".join(violation.constraint_ids) or names.NOBODY,
                 }
             self._measure(self._metrics.violation, *edge, facts)
+            flush_soon(self._meters)
         traced = f", trace {violation.trace_id}" if violation.trace_id else ""
         logger.warning(
             "%s in guard %r (%s%s): %s",
             *(violation.rule, self._guard, _how(violation), traced, violation.summary),
         )
+
+    def _tracers(self) -> TracerProvider:
+        return self._provider or trace.get_tracer_provider()
 
     def _borrows(self) -> bool:
         """A framework's spans go to the global provider, so they won't do for any other."""
@@ -307,6 +296,19 @@ class RequestRecorder:
         except Exception as error:
             log_failure("Recording a metric", error)
 
+    def _step(
+        self, name: str, attributes: dict[str, Any], parent: Context | None, lent: Span | None
+    ) -> SpanHandle | None:
+        """Start an agent's or a tool's span, or put it off until the step breaks a rule."""
+        if self._every_step:
+            return self._start(name, attributes, parent, lent)
+        above = inside = get_current() if parent is None else parent
+        if lent is not None and self._borrows() and lent.is_recording():
+            inside = set_span_in_context(lent, above)
+        return DeferredSpan(
+            inside, lambda began: self._start(name, attributes, above, lent, leaf=True, began=began)
+        )
+
     def _start(
         self,
         name: str,
@@ -314,6 +316,7 @@ class RequestRecorder:
         parent: Context | None,
         lent: Span | None = None,
         leaf: bool = False,
+        began: int | None = None,
     ) -> SpanHandle | None:
         if self.tracer is None:
             return None
@@ -324,7 +327,9 @@ class RequestRecorder:
                 lent.set_attributes(attributes)
                 handle.span, handle.lent = lent, True
             else:
-                handle.span = self.tracer.start_span(name, parent, attributes=attributes)
+                handle.span = self.tracer.start_span(
+                    name, parent, attributes=attributes, start_time=began
+                )
             if not leaf:
                 handle.context = set_span_in_context(handle.span, parent)
             if self._ledger.trace_id is None and (ids := handle.span.get_span_context()).is_valid:
@@ -333,6 +338,13 @@ class RequestRecorder:
             log_failure("Starting a span", error)
             return None
         return handle
+
+
+def _early_end(error: BaseException | None) -> str | None:
+    """The attribute for a request that neither finished nor failed."""
+    if error is None or is_failure(error) or (isinstance(error, SystemExit) and not error.code):
+        return None
+    return names.PAUSED if is_control_flow(error) else names.CANCELLED
 
 
 def _used(model_calls: int, tool_calls: int, tokens: int) -> dict[str, int]:

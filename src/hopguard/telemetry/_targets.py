@@ -1,28 +1,32 @@
-"""Builds exporters from the names that OTEL_TRACES_EXPORTER and OTEL_METRICS_EXPORTER use."""
+"""Builds the exporters and other parts that the OTEL_* variables name, from their entry points."""
 
 import importlib
 import logging
 import os
 from collections.abc import Iterator
+from importlib.metadata import EntryPoint, entry_points
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
-from opentelemetry.sdk.metrics.export import (
-    ConsoleMetricExporter,
-    MetricExporter,
-    MetricReader,
-    PeriodicExportingMetricReader,
-)
-from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExporter
+from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.trace.export import SpanExporter
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import Sampler
 
 from hopguard.core.errors import ConfigurationError
 
 logger = logging.getLogger("hopguard")
 
-TRACES = ("otlp", "zipkin", "console", "none")
-METRICS = ("otlp", "prometheus", "console", "none")
+Signal = Literal["traces", "metrics"]
 
-_PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
+_USUAL = {
+    "traces": ("otlp", "zipkin", "console", "none"),
+    "metrics": ("otlp", "prometheus", "console", "none"),
+}
+_PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
+_OTLP = dict.fromkeys(_PROTOCOLS.values(), "otlp")
+# The extra that installs each entry point.
+_EXTRAS = {"traces": {**_OTLP, "zipkin_json": "zipkin"}, "metrics": _OTLP}
 _PUSH_INTERVAL_MS = 5_000  # The SDK's own minute would hold a page back for as long.
 
 
@@ -31,37 +35,72 @@ def setting(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
 
+def check_name(signal: Signal, name: object, source: str) -> None:
+    """Refuse an exporter that neither an installed package nor an extra of ours provides."""
+    installed = sorted(entry_points(group=f"opentelemetry_{signal}_exporter").names)
+    known = list(dict.fromkeys([*_USUAL[signal], *installed]))
+    if not isinstance(name, str) or name.lower() not in {*map(str.lower, known), *_EXTRAS[signal]}:
+        raise ConfigurationError(
+            f"{source} is {name!r}; use one of {', '.join(known)}, or install the package that "
+            "provides it."
+        )
+
+
 def span_exporter(name: str) -> SpanExporter:
-    exporter: SpanExporter
-    if name == "otlp":
-        exporter = _otlp("TRACES", "trace_exporter").OTLPSpanExporter()
-    elif name == "zipkin":
-        exporter = _load("opentelemetry.exporter.zipkin.json", extra="zipkin").ZipkinExporter()
-    else:
-        exporter = ConsoleSpanExporter()
+    exporter: SpanExporter = _exporter("traces", name)
     return exporter
 
 
 def metric_reader(name: str, service: str) -> MetricReader:
-    if name == "prometheus":
+    if name == "prometheus":  # its entry point would serve our series without the service's name
         return _prometheus_endpoint(service)
-    exporter: MetricExporter
-    if name == "otlp":
-        exporter = _otlp("METRICS", "metric_exporter").OTLPMetricExporter()
-    else:
-        exporter = ConsoleMetricExporter()
+    exporter = _exporter("metrics", name)
+    if isinstance(exporter, MetricReader):
+        return exporter
     interval = None if setting("OTEL_METRIC_EXPORT_INTERVAL") else _PUSH_INTERVAL_MS
     return PeriodicExportingMetricReader(exporter, export_interval_millis=interval)
 
 
-def _otlp(signal: str, module: str) -> ModuleType:
-    variable = f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL"
+def sampler() -> Sampler | None:
+    """Return a sampler from another package. The provider reads the SDK's own for itself."""
+    point = _find("opentelemetry_traces_sampler", setting("OTEL_TRACES_SAMPLER"))
+    if point is None or point.module.startswith("opentelemetry.sdk.trace."):
+        return None
+    made: Sampler = point.load()(setting("OTEL_TRACES_SAMPLER_ARG") or None)
+    return made
+
+
+def id_generator() -> IdGenerator:
+    name = setting("OTEL_PYTHON_ID_GENERATOR") or "random"
+    if (point := _find("opentelemetry_id_generator", name)) is None:
+        raise ConfigurationError(
+            f"OTEL_PYTHON_ID_GENERATOR is {name!r}; install the package that provides it."
+        )
+    made: IdGenerator = point.load()()
+    return made
+
+
+def _exporter(signal: Signal, name: str) -> Any:
+    name = _otlp(signal) if name == "otlp" else "zipkin_json" if name == "zipkin" else name
+    if (point := _find(f"opentelemetry_{signal}_exporter", name)) is None:
+        extra = _EXTRAS[signal][name]
+        raise ImportError(f"The exporter {name} is not installed: pip install 'hopguard[{extra}]'")
+    return point.load()()
+
+
+def _find(group: str, name: str) -> EntryPoint | None:
+    return next((p for p in entry_points(group=group) if p.name.lower() == name.lower()), None)
+
+
+def _otlp(signal: Signal) -> str:
+    """The entry point "otlp" is always gRPC, so the protocol picks one of the other two."""
+    variable = f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL"
     if not setting(variable):
         variable = "OTEL_EXPORTER_OTLP_PROTOCOL"
     protocol = setting(variable).lower() or "http/protobuf"
     if protocol not in _PROTOCOLS:
         raise ConfigurationError(f"{variable} is {protocol!r}; use {' or '.join(_PROTOCOLS)}.")
-    return _load(f"opentelemetry.exporter.otlp.proto.{_PROTOCOLS[protocol]}.{module}", extra="otlp")
+    return _PROTOCOLS[protocol]
 
 
 def _prometheus_endpoint(service: str) -> MetricReader:

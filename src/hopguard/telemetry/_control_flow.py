@@ -1,0 +1,32 @@
+"""The exceptions that a framework uses to steer a run, such as a pause for a person."""
+
+from __future__ import annotations
+
+from hopguard.core.errors import ConfigurationError
+
+_declared: set[type[BaseException]] = set()
+
+
+def declare_control_flow(*exceptions: type[BaseException]) -> None:
+    """Say that these exceptions and their subclasses are no failures.
+
+    The span of a tool, an agent or a workflow that one passes through is not marked as an error.
+    """
+    for kind in exceptions:
+        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+            raise ConfigurationError(f"declare_control_flow takes exception classes, not {kind!r}.")
+    _declared.update(exceptions)
+
+
+def is_control_flow(error: BaseException) -> bool:
+    """Whether it is a declared exception, or a group of nothing else."""
+    if isinstance(error, tuple(_declared)):
+        return True
+    # By name, since before Python 3.11 a task group raises a backport's class.
+    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
+    return is_group and all(map(is_control_flow, getattr(error, "exceptions", ())))
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """As in OpenTelemetry itself, cancellation and the like are not failures either."""
+    return isinstance(error, Exception) and not is_control_flow(error)
