@@ -8,13 +8,17 @@ from typing import Any
 
 from opentelemetry import context as otel
 
+from hopguard._api.tool import DecoratedTool
 from hopguard._callables import signatures
+from hopguard._callables.definitions import Definition
+from hopguard._callables.proxy import decorated_of
 from hopguard._callables.signatures import ABSENT, Args, DottedArgument, Kwargs, Slot
-from hopguard._callables.stepping import RUNNERS
+from hopguard._callables.streams import is_stream, runner_for, steer
 from hopguard._runtime.agent import ActiveAgent, start_agent
 from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import (
+    FRAMES,
     SCOPES,
     AgentLocator,
     Caller,
@@ -30,6 +34,7 @@ from hopguard.core.budget import Activity
 from hopguard.core.errors import ConfigurationError
 from hopguard.core.handoffs import as_handoff, as_name
 from hopguard.core.options import AgentRules, agent_rules, callback, require
+from hopguard.core.picks import picks_in
 from hopguard.core.records import Handoff
 from hopguard.core.turns import AgentStart, BranchTip, CallPosition
 from hopguard.telemetry._failures import logger
@@ -58,7 +63,9 @@ class DecoratedAgent:
         self.handoff: Callable[[Any], Any] | None = handoff
         self.kind = signatures.kind_of(fn)
         self.rules = agent_rules(shared)
-        self._run = RUNNERS[self.kind]
+        self._run = runner_for(fn)
+        self.definition = Definition(fn)
+        self.is_wrapped = False  # guard.run has called it through decorators above ours
         self._full = signatures.signature_of(fn)
         namespace = signatures.namespace_of(fn)
         self._packages = [
@@ -108,8 +115,11 @@ class DecoratedAgent:
         """Make the agent known. Its limits hold for its name; the rest stay with this function."""
         config = self.config
         config.policy.allow_for(self.rules)
+        namesakes = catalog.setdefault(self.name, [])
+        anew = bool(self.name and namesakes) and all(map(self._replaces, namesakes))
         if self._name_from is None:
-            rules, known = self.rules, config.policy.rules(self.name)
+            config.decorated_agents.add(self.name)
+            rules = self.rules
             config.policy.declare(
                 self.name,
                 AgentRules(
@@ -119,12 +129,14 @@ class DecoratedAgent:
                     team=rules.team,
                     input_type=rules.input_type,
                     description=rules.description
-                    or known.description
+                    or config.policy.description_of(self.name, anew=anew)
                     or signatures.doc_of(self.fn),
                 ),
                 exact=True,
+                anew=anew,
             )
-        namesakes = catalog.setdefault(self.name, [])
+        if anew:
+            namesakes.clear()
         same = [
             s
             for s in namesakes
@@ -134,6 +146,9 @@ class DecoratedAgent:
             logger.warning("%s", clash)
         # Two are enough to show a clash. Keeping more would leak agents made for each request.
         namesakes[:] = [*(decorated for decorated in namesakes[:1] if decorated not in same), self]
+
+    def _replaces(self, other: DecoratedAgent) -> bool:
+        return self.definition.replaces(other.definition)
 
     def clash_with(self, other: DecoratedAgent) -> str | None:
         """Say so if two methods have become one agent only because they have the same name."""
@@ -147,7 +162,10 @@ class DecoratedAgent:
         )
 
     def invoke(self, args: Args, kwargs: Kwargs) -> Any:
-        return self._run(AgentCall(self, args, kwargs), self.fn)
+        call = AgentCall(self, args, kwargs)
+        if self.is_wrapped and callable(adopt := FRAMES.get().get(self)):
+            adopt(call)
+        return self._run(call, self.fn)
 
     def run(self, call: AgentCall) -> Any:
         return self._run(call, self.fn)
@@ -217,8 +235,21 @@ class AgentCall(GuardedCall, AgentStart):
             self.finish(error)
             raise
 
+    def conclude(self, result: Any) -> Any:
+        """A stream that the agent returns runs later, and the agent's rules must still hold."""
+        GuardedCall.conclude(self, result)
+        bound = self.active.turn.picks is not None
+        return steer(_LaterSteps(self), result) if bound and is_stream(result) else result
+
+    def note_picks(self, value: Any) -> None:
+        request, turn = self.active.request, self.active.turn
+        request.ledger.note_picks(turn, picks_in(value, _tool_name))
+        request.has_picks = True
+
     def produced(self, value: Any) -> None:
-        decorated = self._decorated
+        decorated, active = self._decorated, self.active
+        if active.request.ledger.binds_tools_of(active.turn):
+            self.note_picks(value)
         if type(value) is not Handoff and isinstance(value, str):
             self._said(value)
         if decorated.handoff is not None:
@@ -294,6 +325,7 @@ class AgentCall(GuardedCall, AgentStart):
                     handle.end(request.ledger.tripped)
         *earlier, text = messages.user_turns(prompt) or [""]
         entry = RequestEntry(config, text, earlier, join=False, found=True, scopes=self.scopes)
+        entry.is_implied = True
         entry.messages = prompt if messages.is_chat(prompt) else ()
         entry.trace_context = self.trace_context
         entry.begin()
@@ -316,3 +348,24 @@ class AgentCall(GuardedCall, AgentStart):
         values = (*self.args, *self.kwargs.values())
         tasks = [task for v in values if isinstance(v, Handoff) and (task := v.task)]
         return [*tasks, *(text for value in values for text in messages.user_turns(value))]
+
+
+class _LaterSteps(GuardedCall):
+    """The steps of a stream that an agent returned. The agent itself has ended."""
+
+    args: Args = ()
+
+    def __init__(self, call: AgentCall) -> None:
+        self._call, self.kwargs = call, {}
+        self.scopes, self.trace_context = call.scopes, call.trace_context
+
+    def produced(self, value: Any) -> None:
+        self._call.note_picks(value)
+
+    def finish(self, error: BaseException | None) -> None:
+        pass
+
+
+def _tool_name(value: Any) -> str | None:
+    decorated = decorated_of(value)
+    return decorated.name if isinstance(decorated, DecoratedTool) else None

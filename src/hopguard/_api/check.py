@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from hopguard._api.agent import AgentCatalog
 from hopguard._runtime.config import GuardConfig
+from hopguard.core import near_names
 from hopguard.core.constraints import matches
 from hopguard.core.policy import Policy
 
@@ -30,7 +30,7 @@ def check(config: GuardConfig, catalog: AgentCatalog, tools: set[str]) -> list[F
         *_routes(config.policy, config.fallback),
         *_prompts(config.policy, catalog),
         *_approvals(config),
-        *_names(config.policy, catalog),
+        *_names(config, catalog),
     ]
 
 
@@ -105,20 +105,13 @@ def _approvals(config: GuardConfig) -> Iterator[Finding]:
             yield Finding("no_approver", id_, f"Constraint {id_} needs Guard(approver=...).")
 
 
-def _names(policy: Policy, catalog: AgentCatalog) -> Iterator[Finding]:
+def _names(config: GuardConfig, catalog: AgentCatalog) -> Iterator[Finding]:
     for name, (first, *others) in catalog.items():
         for clash in filter(None, (decorated.clash_with(first) for decorated in others)):
             yield Finding("agent_name", name, clash)
-
-    def has_limits(name: str) -> bool:
-        rules = policy.rules(name)
-        limits = (rules.tools, rules.hands_to, rules.accepts)
-        return limits != (None, None, None) or rules.verbatim == "withhold"
-
     # Limits on a misspelt name leave the real agent free.
-    free = [name for name in catalog if not has_limits(name)]
-    for name in filter(has_limits, policy.declared):
-        if name not in catalog and not matches(name, policy.patterns):
-            for close in difflib.get_close_matches(name, free, n=1, cutoff=0.85):
-                message = f"Rules are set for {name!r}, and none for {close!r}. Is that a slip?"
+    real = {*catalog, *config.agents_met}
+    for agent in sorted(real):
+        if agent and not near_names.has_limits(config.policy, agent):
+            for name, message in near_names.agent_slips(config.policy, agent, real):
                 yield Finding("agent_name", name, message)

@@ -17,6 +17,7 @@ from hopguard._api.tool import DecoratedTool
 from hopguard._api.workflow import DecoratedWorkflow
 from hopguard._callables.proxy import decorated_of, wrap
 from hopguard._callables.signatures import kind_of
+from hopguard._runtime.callbacks import watch
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import open_scope, take_position
 from hopguard._runtime.entry import RequestEntry
@@ -28,7 +29,7 @@ from hopguard.core.errors import Mode, Violation
 from hopguard.core.options import AgentOptions, Layout, Spans, Verbatim
 from hopguard.core.policy import Policy
 from hopguard.core.records import ApprovalRequest, Constraint, ConstraintLike, HandoffPackage
-from hopguard.core.words import check_words
+from hopguard.core.words import check_length, check_words
 from hopguard.telemetry._spans import Providers
 
 if TYPE_CHECKING:
@@ -119,7 +120,7 @@ class Guard:
                 earlier_turns=earlier_turns,
                 attachments=attachments,
                 layout=layout,
-                redact=redact,
+                redact=_never_failing(redact) if redact and mode == "observe" else redact,
                 corrections=corrections,
                 max_tool_repeats=max_tool_repeats,
                 repeatable=repeatable,
@@ -138,9 +139,12 @@ class Guard:
         self._agents: AgentCatalog = {}
         self._tools: set[str] = set()
         if keys or store is not None:
-            from hopguard._remote.sealing import give_keys
+            from hopguard._remote.sealing import give_keys, sealer_of
+            from hopguard._remote.shelf import SealedShelf
 
             give_keys(self._config, keys, store)
+            if store is not None:
+                self._config.pauses.shelf = SealedShelf(sealer_of(self._config))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Guard:
@@ -251,6 +255,7 @@ class Guard:
     ) -> RequestBlock:
         """Start a request with the user's exact words, in a ``with`` or ``async with`` block."""
         turns, added = check_words(text, earlier), compile_rules(constraints)
+        check_length(text, self.mode)
 
         def begin() -> RequestEntry:
             entry = RequestEntry(self._config, text, turns, added, conversation_id, join=False)
@@ -338,6 +343,11 @@ class Guard:
         return (
             f"<Guard {self.name!r} max_hops={self._config.policy.limits.max_hops} mode={self.mode}>"
         )
+
+
+def _never_failing(redact: Callable[[str], str]) -> Callable[[str], str]:
+    """In observe mode a text that can't be redacted is kept from everyone, and stops nothing."""
+    return lambda text: "[redacted]" if (done := watch("redact", redact, text)) is None else done
 
 
 def _decorate(fn: Any, decorate: Callable[[Any, Any], Any]) -> Any:

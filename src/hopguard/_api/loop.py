@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from hopguard._api.agent import AgentCall, AgentCatalog, DecoratedAgent
 from hopguard._api.workflow import WorkflowCall
+from hopguard._callables.definitions import layers_of
 from hopguard._callables.proxy import decorated_of
 from hopguard._callables.signatures import Args, Kwargs, name_of
 from hopguard._callables.stepping import run_coroutine, run_plain
 from hopguard._runtime.agent import AGENT_PROBES, ActiveAgent, announce
 from hopguard._runtime.config import GuardConfig
+from hopguard._runtime.context import FRAMES
 from hopguard._runtime.entry import RequestEntry
 from hopguard._runtime.recovery import LastAnswer
 from hopguard.core import hops
@@ -26,7 +29,60 @@ from hopguard.core.errors import (
     violation_in,
 )
 from hopguard.core.paths import PathNode
-from hopguard.core.records import ConstraintLike
+from hopguard.core.records import ConstraintLike, Handoff
+
+
+class _Target(NamedTuple):
+    decorated: DecoratedAgent
+    bound: Args = ()
+    outer: Any = None  # what to call in its place, where other decorators stand above ours
+
+
+class _Step:
+    """One agent's turn in the loop. Decorators above ours may call it several times, or never."""
+
+    call: AgentCall | None = None  # the latest
+
+    def __init__(self, target: _Target, text: str) -> None:
+        self._target = target
+        self.decorated = target.decorated
+        self._arguments = _arguments(target.decorated, target.bound, text)
+        self._token: Any = None
+
+    def __enter__(self) -> _Step:
+        if self._target.outer is not None:
+            self.decorated.is_wrapped = True
+            self._token = FRAMES.set({**FRAMES.get(), self.decorated: self._adopt})
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._token is not None:
+            FRAMES.reset(self._token)
+
+    def run(self) -> Any:
+        args, kwargs = self._arguments
+        if self._target.outer is not None:
+            return self._target.outer(*args, **kwargs)
+        self._adopt(call := AgentCall(self.decorated, args, kwargs))
+        return self.decorated.run(call)
+
+    def follows(self, result: Any) -> bool:
+        """Whether ``result`` is the agent's own, and not one that a decorator put in its place."""
+        if self._target.outer is None:
+            return True
+        active = getattr(self.call, "active", None)
+        if not isinstance(result, Handoff):
+            return active is not None and self.decorated.handoff is not None
+        if active is None or active.pending is None:
+            raise ConfigurationError(
+                f"A decorator above @guard.agent returned a handoff for {self.decorated.name!r}, "
+                "which the guard has not checked. Put that decorator below @guard.agent."
+            )
+        return True
+
+    def _adopt(self, call: AgentCall) -> None:
+        if self.call is None or not self.call.begun:  # or else the agent is calling itself
+            self.call, call.can_retry = call, False
 
 
 class AgentLoop:
@@ -42,6 +98,7 @@ class AgentLoop:
         self._catalog = catalog
         self.entry = RequestEntry(config, text, rules=compile_rules(constraints), join=True)
         self._next: tuple[Any, str] | None = agent, text
+        self._globals = sys._getframe(2).f_globals  # of the code that called guard.run
         self._last: ActiveAgent | None = None
         self._fell_back = False
         self._result: Any = None
@@ -56,31 +113,26 @@ class AgentLoop:
     def _loop(self) -> Any:
         with self._ending():
             while self._next is not None:
-                decorated, call = self._call(*self._next)
-                if decorated.kind == "coroutine":
-                    raise ConfigurationError(
-                        f"{decorated.name!r} is async: use `await guard.arun(...)`."
-                    )
-                with self._step(call):
-                    self._result = result = decorated.run(call)
+                with self._step(*self._next) as step:
+                    self._result = result = step.run()
                     if inspect.iscoroutine(result):
                         result.close()
                         raise ConfigurationError(
-                            f"{decorated.name!r} returned a coroutine: use guard.arun."
+                            f"{step.decorated.name!r} is async, or has returned a coroutine: use "
+                            "`await guard.arun(...)`."
                         )
                     if inspect.isgenerator(result):
-                        _refuse_generator(decorated)
+                        _refuse_generator(step.decorated)
         return self._result
 
     async def _loop_async(self) -> Any:
         with self._ending():
             while self._next is not None:
-                decorated, call = self._call(*self._next)
-                with self._step(call):
-                    result = decorated.run(call)
+                with self._step(*self._next) as step:
+                    result = step.run()
                     self._result = result = await result if inspect.iscoroutine(result) else result
                     if inspect.isgenerator(result) or inspect.isasyncgen(result):
-                        _refuse_generator(decorated)
+                        _refuse_generator(step.decorated)
         return self._result
 
     @contextmanager
@@ -105,44 +157,65 @@ class AgentLoop:
             answer.close()
 
     @contextmanager
-    def _step(self, call: AgentCall) -> Iterator[None]:
+    def _step(self, agent: Any, text: str) -> Iterator[_Step]:
+        target = self._find(agent) if isinstance(agent, str) else self._given(agent)
+        decorated = target.decorated
+        if decorated.kind in ("generator", "async_generator"):
+            _refuse_generator(decorated)
+        step, self._globals = _Step(target, text), decorated.definition.globals
+        for probe in AGENT_PROBES:
+            probe.looping(self.entry.request, decorated.name)
         try:
-            yield
-            self._follow(call)
+            with step:
+                yield step
+            self._next = None
+            if step.follows(self._result) and step.call is not None:
+                self._follow(step.call)
         except Exception as error:
             self._answer.give_up(error)
             if not isinstance(error, HopLimitExceeded):
                 raise
-            self._fall_back(call, error)
+            self._fall_back(step.call, error)
 
-    def _call(self, agent: Any, text: str) -> tuple[DecoratedAgent, AgentCall]:
-        decorated, bound = self._find(agent)
-        if decorated.kind in ("generator", "async_generator"):
-            _refuse_generator(decorated)
-        args, kwargs = _arguments(decorated, bound, text)
-        for probe in AGENT_PROBES:
-            probe.looping(self.entry.request, decorated.name)
-        call = AgentCall(decorated, args, kwargs)
-        call.can_retry = False
-        return decorated, call
+    def _agent_in(self, outer: Any) -> DecoratedAgent | None:
+        agents = (layer for layer in layers_of(outer) if isinstance(layer, DecoratedAgent))
+        return next((one for one in agents if one.config is self._config and one.name), None)
 
-    def _find(self, agent: Any) -> tuple[DecoratedAgent, Args]:
-        config = self._config
-        if not isinstance(agent, str):
-            decorated = decorated_of(getattr(agent, "__func__", agent))
-            if (
-                isinstance(decorated, DecoratedAgent)
-                and decorated.config is config
-                and decorated.name
-            ):
-                return decorated, (agent.__self__,) if inspect.ismethod(agent) else ()
+    def _given(self, agent: Any) -> _Target:
+        function = getattr(agent, "__func__", agent)
+        if (decorated := self._agent_in(function)) is None:
             raise ConfigurationError(
                 f"guard.run takes an agent's name or a function under this guard's "
                 f"@guard.agent, and {name_of(agent)!r} is neither."
             )
+        bound = (agent.__self__,) if inspect.ismethod(agent) else ()
+        return _Target(decorated, bound, None if decorated_of(function) is decorated else function)
+
+    def _as_defined(self, decorated: DecoratedAgent) -> _Target:
+        """Take what the function's name stands for, since that has its other decorators."""
+        definition = decorated.definition
+        if decorated.bound:
+            return _Target(decorated, decorated.bound)
+        # Streamlit runs one script for several users at once, each with globals of its own.
+        beside = self._globals.get("__name__") == definition.place[0]
+        for named in (self._globals.get(definition.name) if beside else None, definition.named()):
+            found = self._agent_in(named)
+            if found is decorated or (
+                found and found.name == decorated.name and definition.replaces(found.definition)
+            ):
+                return self._given(named)
+        if definition.has_decorators_above and not decorated.is_method:
+            self._config.warn_once(
+                f"guard.run can't find the decorators above @guard.agent on {decorated.name!r}, so "
+                "it skips them. Put them below @guard.agent."
+            )
+        return _Target(decorated)
+
+    def _find(self, agent: str) -> _Target:
+        config = self._config
         namesakes = self._catalog.get(agent, []) if agent else []
         if len(namesakes) == 1:
-            return namesakes[0], namesakes[0].bound
+            return self._as_defined(namesakes[0])
         if namesakes:
             raise ConfigurationError(
                 f"Two different functions are both the agent {agent!r}, so guard.run can't tell "
@@ -176,7 +249,7 @@ class AgentLoop:
             )
         self._next = pending.hop.node.agent, pending.message.task
 
-    def _fall_back(self, call: AgentCall, error: HopLimitExceeded) -> None:
+    def _fall_back(self, call: AgentCall | None, error: HopLimitExceeded) -> None:
         fallback, request = self._config.fallback, self.entry.request
         sender = getattr(call, "active", self._last)
         joined = self.entry.position is not None

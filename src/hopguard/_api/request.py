@@ -83,7 +83,12 @@ class RequestBlock:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         entry, entered = self._open
-        leave(entered)
+        ledger = entry.request.ledger
+        if not leave(entered) and not (ledger.started or ledger.usage.tool_calls):
+            entry.config.warn_once(
+                "a guard.request block ended in another context than it began in, and no agent or "
+                "tool ran inside it. In FastAPI, a dependency that opens it must be `async def`."
+            )
         entry.finish(error)
 
     async def __aenter__(self) -> Request:

@@ -12,21 +12,23 @@ from hopguard._callables.proxy import decorated_of
 from hopguard._callables.signatures import (
     Args,
     Kwargs,
-    kind_of,
     name_of,
     namespace_of,
     signature_of,
 )
-from hopguard._callables.stepping import RUNNERS, UNFINISHED, follow
+from hopguard._callables.stepping import UNFINISHED, follow, run_plain
+from hopguard._callables.streams import runner_for
 from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import SCOPES, Scope, owner, refresh, take_position
 from hopguard._runtime.request import OpenRequest, outside, report_no_request
 from hopguard._runtime.tool import GatedCall, Repeat
-from hopguard.core.arguments import Binder
+from hopguard.core.arguments import Binder, validates_calls
 from hopguard.core.conditions import Undecidable
+from hopguard.core.constraints import matches
 from hopguard.core.options import a_name
 from hopguard.core.tool_log import now
+from hopguard.core.turns import AgentTurn
 from hopguard.telemetry._spans import SpanHandle
 
 
@@ -45,9 +47,10 @@ class DecoratedTool:
         self.names = (self.name,)
         self._tokens: dict[int, int] = {}
         self.signature = signature_of(fn)
-        self.bind = Binder(self.signature, namespace_of(fn))
-        self._plain = kind_of(fn) == "plain"
-        self._run = RUNNERS[kind_of(fn)]
+        self.bind = Binder(self.signature, namespace_of(fn), converts=validates_calls(fn))
+        self._run = runner_for(fn)
+        self._plain = self._run is run_plain
+        config.meet_tool(self.names)
 
     def token_of(self, owner: object) -> object:
         """Stand for a method's object: the same call on another one is another call."""
@@ -70,6 +73,7 @@ class DecoratedTool:
             request.ended
             or ledger.tripped
             or recorder.captures
+            or request.has_picks
             or not ledger.start_free_tool(turn, name)
         ):
             return self._run(ToolCall(self, scope, args, kwargs), self.fn)
@@ -111,6 +115,7 @@ class ToolCall(GuardedCall):
         self._made_at = now()
         self._decorated = decorated
         self._scope = scope
+        self._after = scope.branch.tip.turn if scope else None
         self.args = args
         self.kwargs = kwargs
         self.request = scope.request if scope else None
@@ -157,8 +162,14 @@ class ToolCall(GuardedCall):
         if scope is not None and not scope.request.ended:
             if scope.request.cleared and self._claim(scope.request, scope):
                 return None
-            return GatedCall(scope.request, scope.turn(), decorated.name, self.trace_context)
-        gated = GatedCall(outside(decorated.config), None, decorated.name, self.trace_context)
+            turn = self._caller(scope)
+            return GatedCall(scope.request, turn, decorated.name, self.trace_context)
+        gated = GatedCall(
+            outside(decorated.config, scope.request if scope else None),
+            None,
+            decorated.name,
+            self.trace_context,
+        )
         if decorated.config.require_request:
             try:
                 report_no_request(gated.request, "tool", decorated.name, gated.handle)
@@ -166,6 +177,24 @@ class ToolCall(GuardedCall):
                 gated.end(error)
                 raise
         return gated
+
+    def _caller(self, scope: Scope) -> AgentTurn | None:
+        """In the app's own loop, that is the agent whose result asked for this tool."""
+        turn, last, name = scope.turn(), self._after, self._decorated.name
+        if last is None or last.picks is None:
+            return turn
+        if turn is None and name in last.picks:
+            return last
+        if turn is not None and name not in last.picks:
+            return turn  # an agent's own call, after its delegate has returned
+        lists = scope.request.ledger.policy.limits_on(last.agent, "tools", last.own)
+        if not all(matches(name, allowed) for allowed in lists):
+            scope.request.config.warn_once(
+                f"the tool {name!r} ran after {last.agent!r} had returned, so that agent's `tools` "
+                "did not apply. If its model picked the tool, run it inside the agent, or return "
+                "the model's tool calls from the agent. If your own code did, nothing is wrong."
+            )
+        return turn
 
     def _cleared(self, gated: GatedCall) -> None:
         self._gated = gated

@@ -11,11 +11,10 @@ from hopguard._callables.signatures import (
     DottedArgument,
     Kwargs,
     Slot,
-    kind_of,
     prompt_slot,
     signature_of,
 )
-from hopguard._callables.stepping import RUNNERS
+from hopguard._callables.streams import runner_for
 from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.entry import RequestEntry
@@ -36,7 +35,7 @@ class DecoratedWorkflow:
     ) -> None:
         self.config = config
         self.fn = fn
-        self._run = RUNNERS[kind_of(fn)]
+        self._run = runner_for(fn)
         self._signature = signature_of(fn)
         slot = prompt_slot(self._signature, prompt)
         if slot is None:

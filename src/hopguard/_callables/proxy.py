@@ -20,11 +20,18 @@ from hopguard.core.errors import ConfigurationError
 _FRAMEWORK_TOOL = ("args_schema", "params_json_schema", "input_model", "function_schema")
 
 
+class _Guarding(Protocol):
+    def cannot_guard(self, reason: str) -> None: ...
+
+
 class DecoratedCallable(Protocol):
     """One decorated callable."""
 
     fn: Callable[..., Any]
     visible: inspect.Signature | None  # its signature, if callers are to see another
+
+    @property
+    def config(self) -> _Guarding: ...
 
     def invoke(self, args: Args, kwargs: Kwargs) -> Any: ...
 
@@ -54,6 +61,28 @@ class GuardedProxy(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return getattr(self, "__qualname__", None) or super().__reduce_ex__(protocol)
+
+    @property
+    def __closure__(self) -> _Cells:
+        cells = _Cells(self.__wrapped__.__closure__ or ())
+        cells.decorated = self._self_decorated
+        return cells
+
+
+class _Cells(tuple[Any, ...]):
+    """cloudpickle takes a proxy for the function that it wraps, and copies that one's parts.
+
+    It asks us nothing first, so this part is where we can object.
+    """
+
+    decorated: DecoratedCallable
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        self.decorated.config.cannot_guard(
+            f"A pickled copy of {self.decorated.fn.__name__!r} would have no guard. Define it at "
+            "the top of a module that the other process can import, or run it in a thread."
+        )
+        return tuple, (tuple(self),)
 
 
 class _ReshapedProxy(GuardedProxy):

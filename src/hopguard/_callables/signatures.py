@@ -31,13 +31,13 @@ def _unbound(fn: Any) -> Any:
     return fn
 
 
-def _code_of(fn: Any) -> Any:
+def code_of(fn: Any) -> Any:
     fn = _unbound(fn)
     return fn if inspect.isroutine(fn) or inspect.iscoroutinefunction(fn) else fn.__class__.__call__
 
 
 def kind_of(fn: Callable[..., Any]) -> Kind:
-    code = _code_of(fn)
+    code = code_of(fn)
     if inspect.iscoroutinefunction(code):
         return "coroutine"
     if inspect.isasyncgenfunction(code):
@@ -59,7 +59,7 @@ def doc_of(fn: Any) -> str | None:
 
 def namespace_of(fn: Any) -> dict[str, Any]:
     """Return the globals in which its annotations are read."""
-    return getattr(inspect.unwrap(_code_of(fn)), "__globals__", {})
+    return getattr(inspect.unwrap(code_of(fn)), "__globals__", {})
 
 
 def signature_of(fn: Callable[..., Any]) -> inspect.Signature:

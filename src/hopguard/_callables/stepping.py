@@ -65,7 +65,9 @@ class SteppedCall:
         return result
 
 
-def run_plain(call: SteppedCall, body: Body) -> Any:
+def run_plain(
+    call: SteppedCall, body: Body, conclude: Callable[[SteppedCall, Any], Any] | None = None
+) -> Any:
     call.begin()
     call.begun = True
     try:
@@ -73,7 +75,9 @@ def run_plain(call: SteppedCall, body: Body) -> Any:
     except BaseException as error:
         call.close(error)
         raise
-    return follow(call, result) if type(result) in UNFINISHED else call.conclude(result)
+    if type(result) in UNFINISHED:
+        return follow(call, result)
+    return call.conclude(result) if conclude is None else conclude(call, result)
 
 
 def follow(call: SteppedCall, result: Any) -> Any:

@@ -5,7 +5,6 @@ A method that may wait for the store has an async twin, which waits in a thread.
 
 from __future__ import annotations
 
-import asyncio
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from hopguard._remote.sealing import (
     digest_of,
     sealer_of,
 )
+from hopguard._runtime.callbacks import wait_in_thread
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import enter, leave, open_scope, take_position
 from hopguard._runtime.request import OpenRequest
@@ -84,7 +84,7 @@ class Header:
         return self._token if len(self) <= self._room else self._shorten()
 
     async def value_async(self) -> str:
-        return self._token if len(self) <= self._room else await asyncio.to_thread(self._shorten)
+        return self._token if len(self) <= self._room else await wait_in_thread(self._shorten)
 
     def _shorten(self) -> str:
         try:
@@ -104,7 +104,7 @@ def read(sealer: Sealer, header: object, max_age: float) -> Opened:
 async def read_async(sealer: Sealer, header: object, max_age: float) -> Opened:
     opened = sealer.open(header, max_age, MAX_HEADER)
     stored = opened.data["kind"] == "reference"
-    return await asyncio.to_thread(sealer.fetch, opened) if stored else opened
+    return await wait_in_thread(lambda: sealer.fetch(opened)) if stored else opened
 
 
 class OutgoingCall:

@@ -99,7 +99,7 @@ class Sealer:
             )
         digest = digest_of(token)
         seconds = math.ceil(keep + max(at - time.time(), 0))
-        self._ask("set", f"hopguard:{digest}", token, ex=seconds)
+        self.ask("set", f"hopguard:{digest}", token, ex=seconds)
         return self.seal("reference", {"v": version, "sha256": digest}, at=at, key=key)
 
     def open(self, token: object, max_age: float, limit: int) -> Opened:
@@ -121,7 +121,7 @@ class Sealer:
         if self._store is None:
             raise Rejected("gone")
         digest = reference.data["sha256"]
-        token = self._ask("get", f"hopguard:{digest}")
+        token = self.ask("get", f"hopguard:{digest}")
         if token is None:
             raise Rejected("gone")
         token = _as_text(token)
@@ -129,13 +129,13 @@ class Sealer:
             raise Rejected("unreadable")
         return self.open(token, math.inf, MAX_TOKEN)
 
-    def _ask(self, command: str, *args: Any, **options: Any) -> Any:
+    def ask(self, command: str, *args: Any, **options: Any) -> Any:
         try:
             return getattr(self._store, command)(*args, **options)
         except Exception as error:
             raise StoreUnavailable(
-                f"This envelope is too big for a header, and Guard(store=...) failed to {command} "
-                f"it ({type(error).__name__}). Check that Redis is up."
+                f"Guard(store=...) failed to {command} a pause, or an envelope that is too big for "
+                f"a header ({type(error).__name__}). Check that Redis is up."
             ) from error
 
 
@@ -146,11 +146,14 @@ def give_keys(config: GuardConfig, keys: Sequence[str | bytes], store: Any) -> N
     _SEALERS[config] = Sealer(keys, store)
 
 
+def has_keys(config: GuardConfig) -> bool:
+    return config in _SEALERS
+
+
 def sealer_of(config: GuardConfig) -> Sealer:
     if config not in _SEALERS:
         raise ConfigurationError(
             "A request can leave its process only if the guard has keys: Guard(keys=[key]). "
-            "An app that is one service needs only @guard.workflow. "
             "Make one with cryptography.fernet.Fernet.generate_key(), and give it to both sides."
         )
     return _SEALERS[config]

@@ -233,6 +233,8 @@ def start_agent(
     ledger = request.ledger
     if ledger.tripped is not None:
         raise ledger.tripped
+    if agent not in request.config.agents_met:
+        request.config.meet_agent(agent)
     if ledger.purse is not None:
         request.report(
             ledger.check_budget(position.branch.within or position.tip.turn),

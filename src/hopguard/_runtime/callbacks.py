@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextvars
 import inspect
+import sys
 import threading
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hopguard._callables.signatures import kind_of
 from hopguard.telemetry._failures import log_failure
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+T = TypeVar("T")
 
 
 def watch(what: str, function: Callable[[Any], Any], argument: Any) -> Any:
@@ -44,19 +47,38 @@ def ask(function: Callable[[Any], Any], question: Any, timeout: float | None) ->
     return future.result()
 
 
-async def ask_async(function: Callable[[Any], Any], question: Any, timeout: float | None) -> Any:
-    import asyncio
+def trio_task() -> Any:
+    """Return the running trio task, or ``None``."""
+    try:
+        return sys.modules["trio"].lowlevel.current_task()
+    except (KeyError, AttributeError, RuntimeError):
+        return None
 
+
+async def wait_in_thread(work: Callable[[], T]) -> T:
+    if trio_task() is None:
+        import asyncio
+
+        return await asyncio.wrap_future(_in_thread(work))
+    result: T = await sys.modules["trio"].to_thread.run_sync(work, abandon_on_cancel=True)
+    return result
+
+
+async def ask_async(function: Callable[[Any], Any], question: Any, timeout: float | None) -> Any:
     async def answer() -> Any:
         if kind_of(function) == "coroutine":
             return await function(question)
-        result = await asyncio.wrap_future(_in_thread(lambda: function(question)))
+        result = await wait_in_thread(lambda: function(question))
         return await result if inspect.isawaitable(result) else result
 
     return await _within(answer(), timeout)
 
 
 async def _within(answer: Awaitable[Any], timeout: float | None) -> Any:
+    if trio_task() is not None:
+        with sys.modules["trio"].move_on_after(float("inf") if timeout is None else timeout):
+            return await answer
+        raise TimeoutError
     import asyncio
 
     try:
@@ -65,11 +87,11 @@ async def _within(answer: Awaitable[Any], timeout: float | None) -> Any:
         raise TimeoutError from None
 
 
-def _in_thread(work: Callable[[], Any]) -> Future[Any]:
+def _in_thread(work: Callable[[], T]) -> Future[T]:
     """Use a daemon thread: a pool would keep the process alive for a human who never answers."""
     from concurrent.futures import Future
 
-    future: Future[Any] = Future()
+    future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:

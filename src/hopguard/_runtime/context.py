@@ -5,13 +5,16 @@ from __future__ import annotations
 import gc
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, Token
 from typing import Any, Protocol
 
 from opentelemetry import context as otel
+from opentelemetry.trace import get_current_span
 
 from hopguard._runtime.agent import ActiveAgent
+from hopguard._runtime.callbacks import trio_task
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.request import OpenRequest
 from hopguard.core.records import HandoffPackage
@@ -76,11 +79,12 @@ _THREAD = threading.local()
 
 
 def owner() -> object:
-    """Return the running asyncio task, or else an object that stands for this thread."""
+    """Return the running asyncio or trio task, or else an object that stands for this thread."""
     asyncio = sys.modules.get("asyncio")  # no task runs if nobody has imported it
     # asyncio exports _get_running_loop, which is get_running_loop without the costly exception.
-    loop = asyncio and getattr(asyncio, "_get_running_loop", bool)()
-    return (loop and asyncio.current_task(loop)) or _THREAD.__dict__  # type: ignore[union-attr]
+    if loop := asyncio and getattr(asyncio, "_get_running_loop", bool)():
+        return asyncio.current_task(loop) or _THREAD.__dict__
+    return ("trio" in sys.modules and trio_task()) or _THREAD.__dict__
 
 
 def open_scope(config: GuardConfig) -> Scope | None:
@@ -119,7 +123,7 @@ def refresh(config: GuardConfig) -> None:
 
 
 class Caller:
-    """An asyncio task that calls a coroutine, which may then run in another, as under ``gather``.
+    """A task that calls a coroutine, which may then run in another, as under ``gather``.
 
     When that moves the caller's branch on, only tasks that the caller starts afterwards may
     follow. So the move is written into the caller's own context, which those tasks copy.
@@ -142,17 +146,27 @@ class Caller:
         me: Any = owner()
         if me is self._task or isinstance(me, dict) or self._tip.next is None:
             return
-        if me.get_loop() is self._task.get_loop():
+        if _loop_of(me) is _loop_of(self._task):
             with suppress(RuntimeError):  # an eager task runs inside its caller
                 self._context().run(catch_up, config, self._task)
                 self._tip.next = None
 
     def _context(self) -> Context:
+        if isinstance(of_trio := getattr(self._task, "context", None), Context):
+            return of_trio
         if sys.version_info >= (3, 12):
             context: Context = self._task.get_context()
             return context
         # Before Task.get_context, only a token leads to a context.
         return next(c for c in gc.get_referents(self._token) if isinstance(c, Context))
+
+
+def _loop_of(task: Any) -> object:
+    if hasattr(task, "get_loop"):
+        return task.get_loop()
+    while task.parent_nursery is not None:  # each run of trio has one root task
+        task = task.parent_nursery.parent_task
+    return task
 
 
 Entered = tuple[Token[Scopes], Any]
@@ -162,13 +176,37 @@ def enter(scopes: Scopes, trace_context: otel.Context | None) -> Entered:
     return SCOPES.set(scopes), None if trace_context is None else otel.attach(trace_context)
 
 
-def leave(entered: Entered) -> None:
+def leave(entered: Entered) -> bool:
+    """Return False if this is another context, as when a coroutine is collected."""
     try:
         SCOPES.reset(entered[0])
     except ValueError:
-        return  # left from another context, as when a coroutine is collected; nothing is set here
+        return False  # nothing is set here
     if entered[1] is not None:
         otel.detach(entered[1])
+    return True
+
+
+@contextmanager
+def apart() -> Iterator[None]:
+    """Leave behind each request that this task only inherited, as from a connection's last call."""
+    me, scopes = owner(), SCOPES.get()
+    own = {config: s for config, s in scopes.items() if s.owner is me and not s.request.ended}
+    tokens = SCOPES.set(own), FRAMES.set(FRAMES.get() if own else {})
+    # Or the next user's spans would join the trace of that call.
+    trace = otel.attach(otel.Context()) if _is_traced_by(scopes) and not own else None
+    try:
+        yield
+    finally:
+        if trace is not None:
+            otel.detach(trace)
+        SCOPES.reset(tokens[0])
+        FRAMES.reset(tokens[1])
+
+
+def _is_traced_by(scopes: Scopes) -> bool:
+    spans = (scope.request.recorder.workflow for scope in scopes.values())
+    return any(one and get_current_span(one.context) is get_current_span() for one in spans)
 
 
 def current() -> HandoffPackage | None:

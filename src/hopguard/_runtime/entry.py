@@ -28,7 +28,9 @@ from hopguard.core.formats.detect import ANY_FORMAT
 from hopguard.core.ledger import Ledger
 from hopguard.core.prompts import take_attachments
 from hopguard.core.turns import AgentTurn, Branch, CallPosition
-from hopguard.core.words import check_words
+from hopguard.core.words import check_length, check_words
+
+_SERVED = object()  # owns the scope of an ended call, in a task that has done that call's work
 
 
 class RequestEntry:
@@ -37,6 +39,7 @@ class RequestEntry:
     request: OpenRequest
     branch: Branch
     messages: Sequence[Any] = ()  # those that the words were found in, for their attachments
+    is_implied = False  # an agent was called outside any request, and the app opened none
 
     def __init__(
         self,
@@ -53,6 +56,7 @@ class RequestEntry:
         self.config = config
         self.text = text
         self.earlier = check_words(text, earlier)
+        check_length(text, config.policy.mode)
         self.found = found  # the guard read the words from a history, and the app didn't pick them
         self.rules = rules
         self._join = join
@@ -110,6 +114,7 @@ class RequestEntry:
             self.position, self.home = None, True
             ledger = ledger or Ledger(self.config.policy, self.text, self.earlier, found=self.found)
             self._start(ledger, span)
+            self.request.mention_left_out()
         if self.messages and self.is_the_users():
             take_attachments(self.request.ledger, self.messages, ANY_FORMAT)
         scope = Scope(self.request, self.branch, owner(), self.home, locator=locator)
@@ -118,6 +123,8 @@ class RequestEntry:
     def _start(self, ledger: Ledger, span: Span | None) -> None:
         if self.outer is not None:
             ledger.inherit(self.outer.request.ledger, budget=self._join)
+        elif (before := self.scopes.get(self.config)) is not None and before.request.sticky:
+            self._follow(before, ledger)
         ledger.tighten(self.rules)
         survive_finalizers()
         if self.config.propagate:
@@ -132,6 +139,23 @@ class RequestEntry:
         self.trace_context = recorder.workflow.context if recorder.workflow else None
         for probe in REQUEST_PROBES:
             probe.opened(self.request)
+
+    def _follow(self, before: Scope, ledger: Ledger) -> None:
+        """Bind work that starts after a call from another service has ended.
+
+        Only a task's first request is taken for that caller's. A worker that the call happened to
+        start goes on to serve others.
+        """
+        if before.owner is not _SERVED:
+            ledger.inherit(before.request.ledger, budget=True)
+            if not self.is_implied:
+                SCOPES.set({**SCOPES.get(), self.config: before.moved_to(_SERVED)})
+        elif before.request.ledger.constraints is not self.config.policy.constraints:
+            self.config.warn_once(
+                "a task has opened a second request after the call that started it had ended, and "
+                "only its first keeps that caller's constraints. Do all of one caller's work in "
+                "one guard.request, and start a long-lived worker when the app starts."
+            )
 
     def finish(self, error: BaseException | None, last: AgentTurn | None = None) -> None:
         """Leave, raising a trip that ``error`` hides. ``last`` is the agent that it ended with."""

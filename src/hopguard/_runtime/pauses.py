@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import threading
-from collections.abc import Hashable
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterable
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from hopguard.core.constraints import ConstraintSet
+from hopguard.core.constraints import Rule
+from hopguard.core.errors import EnvelopeRejected
 from hopguard.core.handoffs import fingerprint
 from hopguard.core.ledger import Ledger
 from hopguard.core.options import NO_RULES
@@ -15,6 +17,7 @@ from hopguard.core.turns import AgentTurn, CallPosition
 from hopguard.core.wire import tallies
 from hopguard.core.wire.envelope import ContinuedLedger
 from hopguard.core.wire.parts import Data
+from hopguard.telemetry._failures import logger
 
 T = TypeVar("T")
 
@@ -67,20 +70,48 @@ class PausedAgent(NamedTuple):
 class Pause(NamedTuple):
     agents: list[PausedAgent]
     total: int
-    constraints: ConstraintSet
+    rules: tuple[Rule, ...]
     edits: dict[bytes | None, str]  # the app's, by a hash of each original
     withheld_from: frozenset[str]
     tallies: Data
+
+    def save(self) -> Data:
+        return {
+            **self._asdict(),
+            "rules": [rule.record for rule in self.rules],
+            "edits": {key.hex(): text for key, text in self.edits.items() if key},
+            "withheld_from": sorted(self.withheld_from),
+        }
+
+    @classmethod
+    def load(cls, data: Data) -> Pause:
+        return cls(
+            [PausedAgent(tuple(path), *rest) for path, *rest in data["agents"]],
+            data["total"],
+            tuple(map(Rule, data["rules"])),
+            {bytes.fromhex(key): text for key, text in data["edits"].items()},
+            frozenset(data["withheld_from"]),
+            data["tallies"],
+        )
+
+
+class Shelf(Protocol):
+    """A store that other processes share. It raises ``ConnectionError`` while it is down."""
+
+    def put(self, names: Iterable[str], data: Data) -> None: ...
+
+    def get(self, name: str) -> Data | None: ...
 
 
 class PauseStore:
     """With the text in each key, two users whose keys collide still share nothing."""
 
+    shelf: Shelf | None = None
+
     def __init__(self) -> None:
-        # A run that joined a request may be resumed with its own words, or with the request's.
-        self._by_run: Recent[Pause] = new_store()
-        self._by_request: Recent[Pause] = new_store()
-        self._by_shown: Recent[Pause] = new_store()  # as redacted or edited, which an app may store
+        # A run that joined a request may be resumed with its own words, with the request's, or
+        # with those as redacted or edited, which an app may store. The first has precedence.
+        self._by_words: list[Recent[Pause]] = [new_store() for _ in range(3)]
 
     def keep(
         self, ledger: Ledger, key: Hashable, text: str, agents: list[PausedAgent], repeats: Repeats
@@ -88,28 +119,49 @@ class PauseStore:
         pause = Pause(
             agents,
             ledger.total,
-            ledger.constraints,
+            ledger.constraints.rules,
             ledger.words.edits(),
             frozenset(ledger.words.withheld_from),
             tallies.save(ledger, repeats),
         )
-        self._by_run.put((key, fingerprint(text)), pause)
-        self._by_request.put((key, fingerprint(ledger.words.request.original)), pause)
-        self._by_shown.put((key, fingerprint(ledger.text)), pause)
+        texts = text, ledger.words.request.original, ledger.text
+        for pauses, words in zip(self._by_words, texts, strict=True):
+            pauses.put((key, fingerprint(words)), pause)
+        if self.shelf is not None:
+            try:
+                self.shelf.put({_name(ledger, key, words) for words in texts}, pause.save())
+            except ConnectionError as error:
+                logger.error("A pause is kept only in this process: %s", error)
 
-    def take(self, ledger: Ledger, key: Hashable, text: str, repeats: Repeats) -> list[PausedAgent]:
-        """The pause is left in place: a resume that fails may be tried again."""
-        wanted = key, fingerprint(text)
-        pause = (
-            self._by_run.get(wanted) or self._by_request.get(wanted) or self._by_shown.get(wanted)
-        )
-        if pause is None:
-            if not isinstance(ledger, ContinuedLedger):  # whose envelope has brought all there is
-                tallies.load(ledger, repeats, None, paused=True)
-            return []
-        ledger.tighten(pause.constraints.rules)
+    def take(
+        self, ledger: Ledger, key: Hashable, text: str, repeats: Repeats
+    ) -> list[PausedAgent] | None:
+        """Return ``None`` if it is lost. It is left in place: a resume may be tried again."""
+        if (pause := self._find(ledger, key, text)) is None:
+            if isinstance(ledger, ContinuedLedger):  # whose envelope has brought all there is
+                return []
+            tallies.load(ledger, repeats, None, paused=True)
+            return None
+        ledger.tighten(pause.rules)
         ledger.words.apply_edits(pause.edits)
         ledger.words.withheld_from.update(pause.withheld_from)
         ledger.catch_up(total=pause.total)
         tallies.load(ledger, repeats, pause.tallies, paused=True)
         return list(pause.agents)
+
+    def _find(self, ledger: Ledger, key: Hashable, text: str) -> Pause | None:
+        """The shelf comes first, since another process may have taken the run further."""
+        found = (pauses.get((key, fingerprint(text))) for pauses in self._by_words)
+        ours = next(filter(None, found), None)
+        try:
+            data = self.shelf and self.shelf.get(_name(ledger, key, text))
+        except (ConnectionError, EnvelopeRejected) as error:
+            if ours is None and ledger.policy.mode == "enforce":
+                raise
+            logger.error("A pause could not be read from the store: %s", error)
+            return ours
+        return Pause.load(data) if data else ours
+
+
+def _name(ledger: Ledger, key: Hashable, text: str) -> str:
+    return hashlib.sha256(ascii((ledger.policy.name, key, text)).encode()).hexdigest()

@@ -14,6 +14,8 @@ from hopguard.core.errors import NoRequest, Violation, quote
 from hopguard.core.gate import Verdict
 from hopguard.core.ledger import Ledger
 from hopguard.core.turns import AgentTurn, Hop
+from hopguard.core.words import MAX_CHARACTERS
+from hopguard.telemetry._control_flow import is_failure
 from hopguard.telemetry._spans import RequestRecorder, SpanHandle
 
 
@@ -60,6 +62,7 @@ class OpenRequest:
         self.recorder = RequestRecorder(config.providers, ledger, conversation_id, override)
         self.ended = False
         self.sticky = False  # it came in an envelope, so even guard.request joins it
+        self.has_picks = False  # an agent with rules on its tools has returned
         self.cleared: list[Clearance] = []
         self.pinned: dict[int, object] = {}  # objects whose ids count as something said
         self.open_runs = 0  # of guard.run and of frameworks
@@ -96,6 +99,12 @@ class OpenRequest:
             )
         self.ledger.finish_model(turn, tokens or 0, asked)
 
+    def mention_left_out(self) -> None:
+        if self.ledger.words.left_out:
+            self.config.warn_once(
+                f"an earlier turn has over {MAX_CHARACTERS:,} characters, so it is never restored."
+            )
+
     def hold(self) -> bool:
         """Keep the request open until a matching `release`. False if it has already ended."""
         with self.ledger.lock:
@@ -108,7 +117,7 @@ class OpenRequest:
             if self.ended:
                 return False  # in a forked child
             self._holds -= 1
-            self._error = self._error or error
+            self._error = self._error if is_failure(self._error) else error or self._error
             if self._holds:
                 return False
             self.ended = True
@@ -124,9 +133,15 @@ class OpenRequest:
             self.check()
 
 
-def outside(config: GuardConfig) -> OpenRequest:
-    """Return a request for one call made outside any request. It has the guard's constraints."""
-    return OpenRequest(config, Ledger(config.policy, ""))
+def outside(config: GuardConfig, ended: OpenRequest | None = None) -> OpenRequest:
+    """Return a request for one call made outside any request. It has the guard's constraints.
+
+    If the call has outlived a request that came in an envelope, it has that one's too.
+    """
+    ledger = Ledger(config.policy, "")
+    if ended is not None and ended.sticky:
+        ledger.inherit(ended.ledger, budget=False)
+    return OpenRequest(config, ledger)
 
 
 def report_no_request(
@@ -138,7 +153,8 @@ def report_no_request(
         "    with guard.request(user_text):\n"
         "around the code that serves one user's request, and wait for its work inside it. "
         "A bare Thread is outside the request; a ThreadPoolExecutor or an asyncio task is inside. "
-        "For a streamed response, put @guard.workflow on the generator.",
+        "For a streamed response, put @guard.workflow on the generator. "
+        "In FastAPI, a dependency that opens the request must be `async def`.",
         tool=name if kind == "tool" else None,
     )
     receiver = name if kind == "agent" else None

@@ -25,7 +25,7 @@ def patch_thread_pools() -> None:
         scopes = {
             config: scope.fork(work)
             for config, scope in SCOPES.get().items()
-            if config.propagate and not scope.request.ended
+            if config.propagate and (scope.request.sticky or not scope.request.ended)
         }
         if scopes:
             fn = functools.partial(work.run, scopes, FRAMES.get(), otel.get_current(), fn)

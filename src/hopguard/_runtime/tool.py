@@ -24,6 +24,7 @@ from hopguard.core.paths import Repeats
 from hopguard.core.records import ApprovalRequest
 from hopguard.core.turns import AgentTurn
 from hopguard.telemetry import _names as names
+from hopguard.telemetry._control_flow import is_failure
 from hopguard.telemetry._failures import log_failure
 
 Arguments = Callable[[], dict[str, Any]]
@@ -238,6 +239,6 @@ class _Asking:
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
         if isinstance(error, TimeoutError):
             self.outcome = "timeout"
-        elif isinstance(error, Exception):
+        elif error is not None and is_failure(error):
             log_failure("approver", error)
-        return isinstance(error, Exception)
+        return error is not None and is_failure(error)

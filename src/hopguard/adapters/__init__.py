@@ -27,6 +27,7 @@ from hopguard.core.corrections import result_for
 from hopguard.core.errors import violation_in
 from hopguard.core.hooks import HookPass
 from hopguard.core.messages import user_turns
+from hopguard.telemetry._control_flow import declare_control_flow
 
 __all__ = [
     "Adapter",
@@ -47,6 +48,7 @@ __all__ = [
     "copy_marks",
     "current_runs",
     "current_tools",
+    "declare_control_flow",
     "holding",
     "hosted_tool_names",
     "made_by",

@@ -1,9 +1,10 @@
-"""Continues a caller's request in an ASGI app, and tells the caller how it went."""
+"""Starts each call of an ASGI app apart from the others, or in the request of its envelope."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Awaitable, Callable, MutableMapping
+from contextlib import nullcontext
 from typing import Any
 
 from hopguard._api.guard import Guard
@@ -11,6 +12,7 @@ from hopguard._callables.signatures import signature_of
 from hopguard._remote import calls
 from hopguard._remote.calls import IncomingCall
 from hopguard._remote.sealing import StoreUnavailable
+from hopguard._runtime.context import apart
 from hopguard.adapters._kit.spec import Adapter, made_by
 from hopguard.adapters._kit.transport import Admission, TurnedAway, claim, extend
 from hopguard.core.errors import Violation, violation_in
@@ -28,7 +30,7 @@ def attach(app: Any, guard: Guard, *, require_envelope: bool = False, max_age: f
     door = _AsgiDoor(Admission(guard, require_envelope=require_envelope, max_age=max_age))
     if not hasattr(app, "add_middleware"):
         wrapped = _Wrapped(app, door)
-        claim(wrapped, guard)
+        claim(wrapped, guard, sends=False)
         return wrapped
 
     # Starlette and FastAPI apps are changed in place, so that they still take routes. Added as
@@ -37,7 +39,7 @@ def attach(app: Any, guard: Guard, *, require_envelope: bool = False, max_age: f
         async def __call__(self, scope: Message, receive: Any, send: Send) -> None:
             await door.serve(super().__call__, scope, receive, send)  # type: ignore[misc]
 
-    claim(app, guard)
+    claim(app, guard, sends=False)
     extend(app, GuardedApp)
     return app
 
@@ -62,6 +64,11 @@ class _AsgiDoor:
         config = self._admission.config
         if scope["type"] not in ("http", "websocket") or config in scope.get(_SERVED, ()):
             return await app(scope, receive, send)
+        with nullcontext() if _SERVED in scope else apart():
+            scope.setdefault(_SERVED, ())
+            await self._admit(app, scope, receive, send)
+
+    async def _admit(self, app: App, scope: Message, receive: Any, send: Send) -> None:
         values = [v for name, v in scope["headers"] if name.lower() == calls.ENVELOPE.encode()]
         try:
             header = b",".join(values).decode("latin-1") if values else None
@@ -78,7 +85,7 @@ class _AsgiDoor:
         if incoming is None:
             with self._admission.inside(None):
                 return await app(scope, receive, send)
-        scope[_SERVED] = (*scope.get(_SERVED, ()), config)
+        scope[_SERVED] = (*scope[_SERVED], self._admission.config)
         if scope["type"] == "http":
             return await _Response(incoming, scope, send).serve(app, receive)
         with incoming.inside():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -19,6 +20,7 @@ from hopguard.core.verbatim import render_constraints
 
 MAX_CONSTRAINTS = 10_000
 _CACHED_TOOLS = 4096  # a model can make up tool names without end
+_WHO = re.compile(r"(?<![.\w])(agent|path|hop)\b")
 _DEFAULTS = {n: f.default for n, f in Constraint.model_fields.items() if not f.is_required()}
 
 
@@ -178,6 +180,11 @@ class ConstraintSet:
     @lazy
     def reads_tool_log(self) -> bool:
         return any(rule.reads_tool_log for rule in self.rules)
+
+    @lazy
+    def reads_agent(self) -> bool:
+        """Whether a condition may depend on who makes the call."""
+        return any(_WHO.search(rule.constraint.when or "") for rule in self.rules)
 
     @lazy
     def digest(self) -> str:

@@ -120,6 +120,15 @@ class Ledger(Spending):
         self.tool_log.started.add(tool)
         return True
 
+    def binds_tools_of(self, turn: AgentTurn) -> bool:
+        """Whether it matters to the gate that a call is this agent's."""
+        policy = self.policy
+        listed = policy.limits_tools and policy.of(turn.agent).rules.tools is not None
+        return listed or turn.own.tools is not None or self.constraints.reads_agent
+
+    def note_picks(self, turn: AgentTurn, picks: set[str]) -> None:
+        turn.picks = picks.union(turn.picks or ())
+
     def extend(self, node: PathNode, agent: str, fixed: bool = False) -> PathNode:
         bit = self._edges.setdefault((node.agent, agent), len(self._edges))
         return PathNode(agent, node, 1 << bit, fixed)

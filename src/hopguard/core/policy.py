@@ -87,18 +87,21 @@ class Policy:
         self.most_earlier_turns = 0  # that any one agent asks for
         self.declared: dict[str, AgentRules] = {}
         self.globs: dict[str, AgentRules] = {}
+        self._pinned: dict[str, AgentRules] = {}  # the part of `declared` that no decorator gave
         self._by_name: dict[str, Declared] = {}
         self.routed = False  # whether any agent has a rule on its handoffs
         self.limits_tools = False  # whether any has a list of tools
 
-    def declare(self, name: str, rules: AgentRules, *, exact: bool = False) -> None:
+    def declare(
+        self, name: str, rules: AgentRules, *, exact: bool = False, anew: bool = False
+    ) -> None:
         """Add to what is known of an agent, or of all that a glob matches unless it is ``exact``.
 
-        Code can't quietly loosen a policy file.
+        Code can't quietly loosen a policy file. ``anew`` drops what earlier decorators said.
         """
         a_name("name", name)
         table = self.globs if is_glob(name) and not exact else self.declared
-        known = table.get(name, NO_RULES)
+        known = (self._pinned if anew else table).get(name, NO_RULES)
         new = dict(given_in(rules))
         for key in ("tools", "hands_to", "accepts", "team"):
             old = getattr(known, key)
@@ -112,8 +115,13 @@ class Policy:
         )
         self.limits_tools = self.limits_tools or "tools" in new
         table[name] = dataclasses.replace(known, **new)
+        if not exact:
+            self._pinned[name] = dataclasses.replace(self._pinned.get(name, NO_RULES), **new)
         self.allow_for(rules)
         self._by_name = {}
+
+    def description_of(self, name: str, *, anew: bool) -> str | None:
+        return (self._pinned.get(name, NO_RULES) if anew else self.rules(name)).description
 
     def allow_for(self, rules: AgentRules) -> None:
         """Note an agent's wish for earlier turns, which envelopes and cache keys must then hold."""

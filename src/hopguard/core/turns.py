@@ -208,6 +208,7 @@ class AgentTurn:
         "node",
         "own",
         "package",
+        "picks",
         "position",
         "repeats",
         "sender",
@@ -236,6 +237,7 @@ class AgentTurn:
         self.known = True
         self.model_turn: ModelTurn | None = None  # the latest, where its model calls are reported
         self.tool_calls = 0
+        self.picks: set[str] | None = None  # the tools that its result asks for, if that matters
         self.ended = False
         self.waiting: Waiting = {}  # handoffs returned by the agents that it calls
         self.made: list[Hop] | None = None  # its delegations that count as repeats

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-from hopguard.core.errors import ConfigurationError
+from hopguard.core.errors import ConfigurationError, Mode
 from hopguard.core.formats.base import MessageFormat
 from hopguard.core.handoffs import fingerprint
 from hopguard.core.lazy import lazy
@@ -65,10 +65,12 @@ NOTHING = Selection([], [], True)
 class UserWords:
     """The app either gives them, and all are restored, or the guard finds them in a history."""
 
+    left_out = False  # an earlier turn was too long to keep
+
     def __init__(
         self, text: str, earlier: Iterable[str], redact: Redact | None, *, found: bool
     ) -> None:
-        turns = check_words(text, earlier)
+        turns = self._within_limit(check_words(text, earlier))
         self._redact = redact
         self.request = UserTurn(text, redact)
         self.earlier = [UserTurn(turn, redact) for turn in turns]
@@ -89,9 +91,17 @@ class UserWords:
     def recall(self, earlier: Iterable[str]) -> None:
         """Take turns that were found only once the request was open, unless some are known."""
         if not self.earlier:
-            self.earlier = [UserTurn(turn, self._redact) for turn in check_words("", earlier)]
+            turns = self._within_limit(check_words("", earlier))
+            self.earlier = [UserTurn(turn, self._redact) for turn in turns]
             self.found, self._selections = True, {}
             self.apply_edits(self._edits)
+
+    def _within_limit(self, turns: Sequence[str]) -> Sequence[str]:
+        """A turn that is too long stays in the history, and must not fail every later one."""
+        if turns and max(map(len, turns)) > MAX_CHARACTERS:
+            self.left_out = True
+            return [turn if len(turn) <= MAX_CHARACTERS else "" for turn in turns]
+        return turns
 
     def attach(self, attachments: Sequence[Any], format: MessageFormat) -> None:
         if attachments and not self.attachments:
@@ -212,8 +222,9 @@ def check_words(text: str, earlier: Iterable[str]) -> tuple[str, ...]:
     turns = tuple(earlier)
     if not all(isinstance(turn, str) for turn in turns):
         raise ConfigurationError("Each of the `earlier` turns must be a str.")
-    if max(map(len, (text, *turns))) > MAX_CHARACTERS:
-        raise ValueError(
-            f"A request, or an earlier turn, may have at most {MAX_CHARACTERS:,} characters."
-        )
     return turns
+
+
+def check_length(text: str, mode: Mode) -> None:
+    if len(text) > MAX_CHARACTERS and mode == "enforce":
+        raise ValueError(f"A request may have at most {MAX_CHARACTERS:,} characters.")

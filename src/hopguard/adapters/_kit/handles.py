@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from opentelemetry import context as otel
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, get_current_span, set_span_in_context
+from opentelemetry.trace import Span
 
 from hopguard._api.guard import Guard
 from hopguard._callables.signatures import kind_of
@@ -38,6 +38,7 @@ from hopguard.core.prompts import Delivery, take_attachments
 from hopguard.core.records import Handoff, HandoffPackage
 from hopguard.core.schemas import from_schema
 from hopguard.core.turns import AgentStart, AgentTurn, CallPosition
+from hopguard.telemetry._contexts import over_current
 from hopguard.telemetry._names import UNKNOWN
 from hopguard.telemetry._spans import AGENT_KEY
 
@@ -110,8 +111,23 @@ class Run:
         if self._request.recorder.tracer is not None:
             entry.trace_context = otel.set_value(AGENT_KEY, self._name, entry.trace_context)
         if self._resume is not None:
-            self._paused = self._request.config.pauses.take(
-                self._request.ledger, self._resume, entry.text, entry.branch.repeats
+            try:
+                self._take_pause()
+            except BaseException as error:
+                self.close(error)
+                raise
+
+    def _take_pause(self) -> None:
+        config, entry = self._request.config, self._entry
+        found = config.pauses.take(
+            self._request.ledger, self._resume, entry.text, entry.branch.repeats
+        )
+        self._paused = found or []
+        if found is None:
+            config.warn_once(
+                "a run has resumed from a pause that this process doesn't know, so its counts and "
+                "its request's own constraints start anew. To keep them, give every process the "
+                "same Guard(keys=[...], store=redis.Redis(...))."
             )
 
     def close(self, error: BaseException | None = None) -> None:
@@ -134,6 +150,7 @@ class Run:
         """Give the user's previous turns, where they can be read only once the run is open."""
         if self._entry.is_the_users():
             self._request.ledger.words.recall(earlier)
+            self._request.mention_left_out()
 
     def notice(self, messages: Sequence[Any], format: MessageFormat) -> None:
         """Show the user's own messages, in a run that is open, before the app can edit them.
@@ -199,7 +216,7 @@ class Run:
             )
             scopes = {**SCOPES.get(), self._request.config: scope}
             trace = (tool or agent).trace_context
-        entered = enter(scopes, None if trace is None else _over_current(trace, span))
+        entered = enter(scopes, None if trace is None else over_current(trace, span))
         try:
             yield
         finally:
@@ -571,6 +588,7 @@ class AgentRun:
         value of the wrong type.
         ``aliases`` are other names by which a rule may mean it, where the framework renames tools.
         """
+        self._active.request.config.meet_tool((name, *aliases))
         gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
         gated.clear(_reader(arguments, schema), self._repeat(arguments))
         return ToolRun(self, gated)
@@ -585,6 +603,7 @@ class AgentRun:
         span: Span | None = None,
     ) -> ToolRun:
         """Like `call_tool`, but waiting for an approval doesn't block the event loop."""
+        self._active.request.config.meet_tool((name, *aliases))
         gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
         await gated.clear_async(_reader(arguments, schema), self._repeat(arguments))
         return ToolRun(self, gated)
@@ -696,12 +715,6 @@ def _as_given(arguments: Any) -> Any:
         return to_json(arguments) if isinstance(arguments, Mapping) else json.loads(arguments)
     except (Undecidable, TypeError, ValueError, RecursionError):
         return arguments
-
-
-def _over_current(ours: otel.Context, span: Span | None) -> otel.Context:
-    """Return the current trace context, with our span and our agent's name in it."""
-    merged = otel.Context({**ours, **otel.get_current(), AGENT_KEY: ours.get(AGENT_KEY)})
-    return set_span_in_context(span or get_current_span(ours), merged)
 
 
 class _FrameworkStart(AgentStart):

@@ -10,15 +10,16 @@ from hopguard._api.guard import Guard
 from hopguard._remote import calls
 from hopguard._remote.calls import IncomingCall
 from hopguard._remote.continuing import check_max_age, reject
-from hopguard._remote.sealing import Rejected, sealer_of
+from hopguard._remote.sealing import Rejected, Sealer, has_keys, sealer_of
 from hopguard._runtime.config import GuardConfig
 from hopguard.adapters._kit.marks import mark, marks_of
 from hopguard.core.errors import ConfigurationError, Violation
 
 
-def claim(obj: Any, guard: Guard) -> GuardConfig:
+def claim(obj: Any, guard: Guard, *, sends: bool = True) -> GuardConfig:
     """Note that ``obj`` carries this guard's envelopes. A message has room for one."""
-    sealer_of(guard._config)
+    if sends:
+        sealer_of(guard._config)
     if marks := marks_of(obj):
         raise ConfigurationError(
             f"This {type(obj).__name__} is already instrumented, for guard "
@@ -43,7 +44,8 @@ class Admission:
         check_max_age(max_age)
         self.config = guard._config
         self.max_age = max_age
-        self._sealer = sealer_of(self.config)
+        if require_envelope:
+            sealer_of(self.config)
         self._required = require_envelope
 
     def admit(self, header: str | None, *, exempt: bool = False) -> IncomingCall | None:
@@ -71,6 +73,12 @@ class Admission:
     def inside(self, incoming: IncomingCall | None) -> AbstractContextManager[None]:
         """Put a block in the request that was admitted, or outside any that came before it."""
         return incoming.inside() if incoming else calls.no_envelope(self.config)
+
+    @property
+    def _sealer(self) -> Sealer:
+        if not has_keys(self.config):  # its sender counts on constraints that we can't read
+            raise Rejected("unreadable")
+        return sealer_of(self.config)
 
     def _allow_missing(self) -> None:
         if self._required:
