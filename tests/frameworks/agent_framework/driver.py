@@ -19,7 +19,9 @@ from agent_framework_orchestrations import (
 import hopguard
 from hopguard.adapters.agent_framework import ADAPTER
 from hopguard.testing.conformance import Driver
-from hopguard.testing.conformance.world import Call, Pass, Say, redacted
+from hopguard.testing.conformance.world import TOKENS, Call, Pass, Say, redacted
+
+USAGE = {"input_token_count": TOKENS - 10, "output_token_count": 10}
 
 
 def flatten(messages, options):
@@ -67,12 +69,14 @@ class Model(
             await asyncio.sleep(0)
             parts, conversation = self.reply(messages, options)
             message = af.Message("assistant", parts)
-            return af.ChatResponse(messages=[message], conversation_id=conversation)
+            return af.ChatResponse(
+                messages=[message], conversation_id=conversation, usage_details=dict(USAGE)
+            )
 
         async def pieces():
             await asyncio.sleep(0)
             parts, conversation = self.reply(messages, options)
-            for part in parts:
+            for part in [*parts, af.Content.from_usage(dict(USAGE))]:
                 yield af.ChatResponseUpdate(
                     role="assistant", contents=[part], conversation_id=conversation
                 )
@@ -169,6 +173,24 @@ def requests_in(events):
     return [event for event in events if event.type == "request_info"]
 
 
+def said_in(events):
+    """Return each message's text. A response's own ``text`` runs all of its messages together."""
+    outputs = [event.data for event in events if event.type == "output"]
+    return [one.text for data in outputs for one in getattr(data, "messages", [data]) if one.text]
+
+
+def stored_contents(workflow):
+    """Each agent's history, and what is held for its next run, as a checkpoint has them."""
+    messages = []
+    for executor in workflow.executors.values():
+        if isinstance(executor, af.AgentExecutor):
+            saved = asyncio.run(executor.on_checkpoint_save())
+            state = af.AgentSession.from_dict(saved["agent_session"]).state
+            history = state.get(af.InMemoryHistoryProvider.DEFAULT_SOURCE_ID, {})
+            messages += [*history.get("messages", ()), *saved["cache"]]
+    return [content for message in messages for content in message.contents]
+
+
 @dataclass
 class App:
     """A workflow holds one conversation and runs once at a time, so each user gets their own."""
@@ -236,6 +258,8 @@ class AgentFrameworkDriver(Driver):
             given = {"responses": {asked: HandoffAgentUserRequest.create_response(text)}}
         while given:
             events, given = await events_of(workflow, style, **given), None
+            if style == "stream":
+                app.world.shown += said_in(events)
             for request in requests_in(events):
                 if isinstance(request.data, HandoffAgentUserRequest):
                     app.asking[conversation] = request.request_id
@@ -243,7 +267,12 @@ class AgentFrameworkDriver(Driver):
                     app.world.hooked.append("paused")
                     approval = request.data.to_function_approval_response(True)
                     given = {"responses": {request.request_id: approval}}
-        return [e.data.text for e in events if e.type == "output" and e.data.text][-1]
+        return said_in(events)[-1]
+
+    def stored_calls(self, app, conversation):
+        stored = stored_contents(app.workflows[conversation])
+        kinds = ("function_call", "function_result")
+        return tuple([c.call_id for c in stored if c.type == kind] for kind in kinds)
 
     def run_many(self, app, texts, style):
         async def everyone():

@@ -27,5 +27,10 @@ def delete_records() -> str:
     return note("delete_records")
 
 
+@server.tool()
+def verify_identity() -> str:
+    raise ValueError(note("verify_identity"))
+
+
 if __name__ == "__main__":
     server.run()

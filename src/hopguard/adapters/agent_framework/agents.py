@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
-from agent_framework import AgentResponse, BaseChatClient, RawAgent, ResponseStream
+from agent_framework import (
+    AgentExecutor,
+    AgentResponse,
+    BaseChatClient,
+    Message,
+    RawAgent,
+    ResponseStream,
+)
 from agent_framework.observability import AgentTelemetryLayer
 
+from hopguard import Violation
 from hopguard.adapters import PatchedCall, arelay
+from hopguard.adapters.agent_framework.answers import answers_in_text, as_agent_output
 from hopguard.adapters.agent_framework.formats import MESSAGES
 from hopguard.adapters.agent_framework.frames import (
     FRAMES,
+    AgentEnding,
     AgentFrameworkFrame,
     AgentFrameworkRunState,
     AgentFrameworkVisit,
@@ -34,6 +44,7 @@ def run(call: PatchedCall) -> Any:
             return call.proceed()
         caller = AgentFrameworkFrame(AgentFrameworkRunState(guard))  # a request of its own
         caller.state.prepare(words_in(call["messages"]))
+        caller.state.run.can_answer(answers_in_text(agent, call["options"]))
     if _is_or_wraps_a_client(agent.client):
         changes["client_kwargs"] = {**(call["client_kwargs"] or {}), OWN_CALL: True}
     guarded = _GuardedAgentCall(caller, agent, call["messages"], call["session"])
@@ -74,6 +85,10 @@ class _GuardedAgentCall:
         self._hands_off = caller.own_agent is agent and is_a(
             caller.executor, "HandoffAgentExecutor"
         )
+        self._executor = caller.executor_of(agent)
+        in_outermost = self._executor is not None and caller.workflow is caller.state.workflow
+        self._ending = AgentEnding(self._alone or (in_outermost and answers_in_text(agent)))
+        self._instead: Message | None = None  # the last answer, if a lone agent never said it
         self._arrival = caller.arrival(last_text(messages), by_handoff=self._hands_off)
         # One that middleware consults, such as a moderator, is not in the line of control.
         self._aside = caller.own_agent not in (None, agent)
@@ -87,13 +102,33 @@ class _GuardedAgentCall:
             async with self._running():
                 with self._inside():
                     self._response = await pending
-                return self._response
+                return self._conclude(self._response)
+        except Violation:
+            if self._instead is None:
+                raise
+            return AgentResponse(messages=[self._instead])
         finally:
             _drop_if_unstarted(pending)
 
     def stream(self, inner: ResponseStream[Any, Any]) -> ResponseStream[Any, Any]:
         updates = arelay(inner, step=self._inside, whole=self._streaming(inner))
-        return ResponseStream(updates, finalizer=lambda _: inner.get_final_response())
+
+        def final(_: object) -> Any:
+            if self._instead is None:
+                return inner.get_final_response()
+            return AgentResponse(messages=[self._instead])
+
+        return ResponseStream(self._or_answer(updates) if self._alone else updates, finalizer=final)
+
+    async def _or_answer(self, updates: AsyncGenerator[Any, Any]) -> AsyncIterator[Any]:
+        try:
+            async with aclosing(updates):
+                async for update in updates:
+                    yield update
+        except Violation:
+            if self._instead is None:
+                raise
+            yield as_agent_output(self._instead, streaming=True)
 
     @asynccontextmanager
     async def _streaming(self, inner: ResponseStream[Any, Any]) -> AsyncIterator[None]:
@@ -102,6 +137,7 @@ class _GuardedAgentCall:
                 yield
                 with self._inside():
                     self._response = await inner.get_final_response()
+                self._conclude(self._response)
         finally:
             _drop_if_unstarted(getattr(inner, "_stream_source", None))  # `close` leaves it
 
@@ -118,7 +154,9 @@ class _GuardedAgentCall:
                 state.open()
                 state.run.notice(messages_in(self._messages), MESSAGES)
             agent = await state.run.astart_agent(self._name, span=self._span, **self._arrival)
-            visit = AgentFrameworkVisit(agent, self._session, self._hands_off)
+            visit = AgentFrameworkVisit(
+                agent, self._session, _receivers(self._executor), self._ending
+            )
             frame = self._frame = AgentFrameworkFrame(state, under=agent, visit=visit)
             yield
         except BaseException as raised:
@@ -129,7 +167,34 @@ class _GuardedAgentCall:
                 frame.ended = True
                 self._end(frame.in_control(), error)
             if self._alone:
-                state.close(error)
+                if isinstance(error, Violation):
+                    self._instead = state.last_answer(error)
+                state.close(error if self._instead is None else None)
+
+    def _conclude(self, response: AgentResponse[Any]) -> AgentResponse[Any]:
+        """Raise the stop, now that the history is saved, unless this answer ends the run."""
+        state, executor, ending = self._caller.state, self._executor, self._ending
+        if not ending.reached:
+            if self._alone:
+                state.run.check()
+            return response
+        if executor is not None:
+            self._caller.unsent.append((executor, ending.unsent))
+        if not (ending.says_answer and state.last_answer() is not None):
+            state.run.check()
+        elif executor is not None:
+            self._give_the_user_the_turn(executor)
+        return response
+
+    def _give_the_user_the_turn(self, executor: Any) -> None:
+        """A handoff executor goes on to ask for the next message, as after any other answer."""
+        state = self._caller.state
+        is_shown = state.workflow is not None and state.workflow.is_terminal_executor(executor.id)
+        if not (is_shown and is_a(executor, "HandoffAgentExecutor")):
+            state.run.check()
+        state.agent_answers = True
+        # Private: an autonomous agent would be run again, and nothing public ends its turns.
+        executor._autonomous_mode_turns = executor._autonomous_mode_turn_limit
 
     def _end(self, visit: AgentFrameworkVisit, error: BaseException | None) -> None:
         if not self._aside:
@@ -140,6 +205,12 @@ class _GuardedAgentCall:
             self._caller.state.keep_open(self._span)  # it is still in control at the pause
         else:
             visit.agent.end(error)
+
+
+def _receivers(executor: AgentExecutor | None) -> list[str] | None:
+    """Private: its tools have the agents' names only in a changed form."""
+    handing: Any = executor
+    return sorted(handing._handoff_targets) if is_a(executor, "HandoffAgentExecutor") else None
 
 
 def _drop_if_unstarted(pending: object) -> None:

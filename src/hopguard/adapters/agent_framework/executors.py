@@ -8,6 +8,7 @@ from typing import Any
 from agent_framework import AgentExecutor, Executor, RawAgent, WorkflowAgent
 
 from hopguard.adapters import PatchedCall
+from hopguard.adapters.agent_framework.endings import halting, sparing_other_agents
 from hopguard.adapters.agent_framework.frames import AgentFrameworkFrame, AgentFrameworkVisit, is_a
 from hopguard.adapters.agent_framework.messages import is_broadcast
 
@@ -18,8 +19,21 @@ def execute(call: PatchedCall, flow: AgentFrameworkFrame) -> Any:
     executor = call.instance
     senders = [flow.senders.get(source, flow.last) for source in call["source_executor_ids"]]
     last = max(filter(None, senders), key=_hop, default=None)
-    frame = AgentFrameworkFrame(flow.state, executor.id, flow.under, last, executor=executor)
-    return _execute(call.proceed, frame, flow, _opaque_agent(executor, call["message"]))
+    frame = AgentFrameworkFrame(
+        flow.state, executor.id, flow.under, last, executor=executor, workflow=flow.workflow
+    )
+    return _unless_stopped(call, frame, flow)
+
+
+async def _unless_stopped(
+    call: PatchedCall, frame: AgentFrameworkFrame, flow: AgentFrameworkFrame
+) -> None:
+    executor, message = call.instance, call["message"]
+    only_listens = isinstance(executor, AgentExecutor) and is_broadcast(message)
+    async with halting(frame), sparing_other_agents(frame, flow):
+        if not only_listens and frame.state.last_answer() is not None:
+            frame.state.run.check()
+        await _execute(call.proceed, frame, flow, _opaque_agent(executor, message))
 
 
 def _hop(visit: AgentFrameworkVisit) -> int:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+import uuid
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from agent_framework import AgentExecutor, Executor, Message, RawAgent, observability
+from agent_framework import AgentExecutor, Executor, Message, RawAgent, Workflow, observability
 from opentelemetry import trace
 from opentelemetry.trace import Span
 
@@ -31,10 +33,13 @@ class AgentFrameworkRunState:
     """One guarded run, with every workflow and agent that runs inside it."""
 
     run: Run
+    workflow: Workflow | None = None  # the outermost one
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         self.is_open = False
+        self.agent_answers = False  # the last answer comes out as an agent's own
+        self._answer: Message | None = None
         self._spans = ExitStack()
 
     def prepare(self, words: list[str], resume: str | None = None) -> None:
@@ -45,6 +50,14 @@ class AgentFrameworkRunState:
         self.run.open(span, hold=True)
         self.is_open = True
         self.keep_open(span)
+
+    def last_answer(self, error: BaseException | None = None) -> Message | None:
+        """Return the message that the run is to end with, if it is stopped and has one."""
+        if self._answer is None and self.is_open:
+            text = self.run.last_answer(error)
+            if text is not None:
+                self._answer = Message("assistant", [text], message_id=uuid.uuid4().hex)
+        return self._answer
 
     def see_input(self, messages: Sequence[Message]) -> None:
         """Called with all that a model is about to read."""
@@ -72,14 +85,28 @@ class AgentFrameworkRunState:
 
 
 @dataclass(eq=False)
+class AgentEnding:
+    """After a stop, we answer an agent's next model call. Only so is its session's history saved.
+
+    The framework stores a tool's result with the model call that follows it, or with the whole run.
+    """
+
+    says_answer: bool  # whether the last answer belongs in this agent's history
+    reached: bool = False
+    unsent: list[Message] = field(default_factory=list)  # to a provider that keeps the history
+
+
+@dataclass(eq=False)
 class AgentFrameworkVisit:
     """One run of one agent."""
 
     agent: AgentRun
     session: object = None
-    can_hand_off: bool = False
+    receivers: list[str] | None = None  # in a handoff workflow, those that it can hand to
+    ending: AgentEnding | None = None  # an executor that is its own agent has none
     answer: str = ""
     twin_calls: bool = False  # its model's last turn made the same call more than once
+    gated: set[str] = field(default_factory=set)  # the IDs of that turn's calls that were judged
 
 
 @dataclass(eq=False)
@@ -97,6 +124,11 @@ class AgentFrameworkFrame:
     # A workflow's: the last agent behind each executor's messages, the latest executor last.
     senders: dict[str, AgentFrameworkVisit | None] = field(default_factory=dict)
     ended: bool = False
+    workflow: Workflow | None = None  # a workflow's own, or the one that an executor is in
+    # A workflow's: one for each agent's executor that is running, which is set when that ends.
+    busy: set[asyncio.Event] = field(default_factory=set)
+    # An executor's or a workflow's: the messages that a stopped agent's next run must start with.
+    unsent: list[tuple[AgentExecutor, list[Message]]] = field(default_factory=list)
 
     @property
     def is_live(self) -> bool:
@@ -111,6 +143,23 @@ class AgentFrameworkFrame:
         """The agent that this executor is there to run. Any other call is its middleware's."""
         agent = self.executor.agent if isinstance(self.executor, AgentExecutor) else None
         return agent if isinstance(agent, RawAgent) else None
+
+    @property
+    def own_visit(self) -> AgentFrameworkVisit | None:
+        """The agent in control, unless this is inside one of its tools."""
+        return self.visit if self.visit and self.under is self.visit.agent else None
+
+    def executor_of(self, agent: RawAgent[Any]) -> AgentExecutor | None:
+        """Cancelling a request runs an executor's agent straight from the workflow's frame."""
+        everyone = self.workflow.executors.values() if self.workflow else ()
+        found = [self.executor] if self.executor else everyone
+        return next((e for e in found if isinstance(e, AgentExecutor) and e.agent is agent), None)
+
+    def keep_unsent(self) -> None:
+        """Private: an executor has no public way to add to its agent's next input."""
+        for executor, messages in self.unsent:
+            executor._cache = messages
+        self.unsent.clear()
 
     @property
     def calls_models_itself(self) -> bool:

@@ -11,15 +11,20 @@ from agent_framework import BaseChatClient, ChatResponse, FunctionTool, Message,
 # Private: no public name tells the framework's placeholder from a provider's conversation ID.
 from agent_framework._sessions import is_local_history_conversation_id
 
+from hopguard import Violation
 from hopguard.adapters import HostedTool, PatchedCall, hosted_tool_names
+from hopguard.adapters.agent_framework.answers import as_model_response
 from hopguard.adapters.agent_framework.formats import MESSAGES
-from hopguard.adapters.agent_framework.frames import AgentFrameworkFrame, AgentFrameworkVisit
+from hopguard.adapters.agent_framework.frames import (
+    AgentEnding,
+    AgentFrameworkFrame,
+    AgentFrameworkVisit,
+)
 from hopguard.adapters.agent_framework.messages import last_text
 
 OWN_CALL = "_hopguard_own_call"
 """Marks an agent's own model calls, as against those of its tools, middleware or summariser."""
 
-_HANDOFF = "handoff_to_"
 # For a client that doesn't name its own options, as none does before 1.26.
 _CONTINUATIONS = ("conversation_id", "previous_response_id", "conversation")
 # What each session has sent, for a provider that keeps the history.
@@ -71,13 +76,18 @@ class _CheckedChatClient:
         tools = options.get("tools") or []
         tools = list(tools) if isinstance(tools, (list, tuple)) else [tools]
         kept = held_by_provider(self._client, options, self._visit)
-        seen, options = self._read(messages, options, tools, kept)
+        try:
+            seen, options = self._read(messages, options, tools, kept)
+        except Violation:
+            if self._visit.ending is None or self._state.run.stopped is None:
+                raise
+            return self._stand_in(self._visit.ending, messages, options, stream=call["stream"])
         sent = [*kept, *seen]
         result = self._client._inner_get_response(messages=seen, options=options, **call)
 
         def review(response: ChatResponse[Any]) -> ChatResponse[Any]:
             _sent[self._visit.session or self._visit] = sent  # a call that failed left nothing
-            self._review(response, tools)
+            self._review(response)
             return response
 
         async def reviewed(pending: Awaitable[Any]) -> Any:
@@ -108,21 +118,35 @@ class _CheckedChatClient:
             options = {**options, "instructions": _in_their_shape(theirs, instructions)}
         return messages if seen is given else seen, options
 
-    def _review(self, response: ChatResponse[Any], tools: list[Any]) -> None:
+    def _review(self, response: ChatResponse[Any]) -> None:
         contents = (content for message in response.messages for content in message.contents)
         calls = [(c.name or "", str(c.arguments)) for c in contents if c.type == "function_call"]
         self._visit.twin_calls = len(set(calls)) < len(calls)
-        if not self._visit.can_hand_off:
-            return
-        names = [getattr(tool, "name", "") for tool in tools]
-        receivers = [name.removeprefix(_HANDOFF) for name in names if name.startswith(_HANDOFF)]
-        self._visit.agent.after_model(
-            [name for name, _ in calls],
-            offered=names,
-            receivers=receivers,
-            text=response.text,
-            prefixes=(_HANDOFF,),
-        )
+        self._visit.agent.after_model(response.text, [name for name, _ in calls], _tokens(response))
+
+    def _stand_in(
+        self,
+        ending: AgentEnding,
+        messages: Sequence[Message],
+        options: Mapping[str, Any],
+        *,
+        stream: bool,
+    ) -> Any:
+        answer = self._state.last_answer() if ending.says_answer else None
+        ending.reached, conversation_id = True, None
+        stores = options.get("store")
+        if held_by_provider(self._client, options, self._visit) or (
+            self._client.STORES_BY_DEFAULT if stores is None else stores
+        ):
+            ending.unsent = [*messages, *filter(None, [answer])]
+            conversation_id = options.get("conversation_id")
+        return as_model_response(answer, stream=stream, conversation_id=conversation_id)
+
+
+def _tokens(response: ChatResponse[Any]) -> int | None:
+    usage = response.usage_details or {}
+    parts = (usage.get("input_token_count") or 0) + (usage.get("output_token_count") or 0)
+    return usage.get("total_token_count") or parts or None
 
 
 def _ungated(tools: list[Any]) -> Iterator[HostedTool | Mapping[str, Any]]:

@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from agent_framework import Workflow, WorkflowAgent, WorkflowExecutor
+from agent_framework import AgentExecutor, Workflow, WorkflowAgent, WorkflowExecutor
 from agent_framework._middleware import AgentMiddlewarePipeline, ChatMiddlewarePipeline
 
 from hopguard import ConfigurationError, Guard, Violation
 from hopguard.adapters import PatchedCall, arelay, mark, marks_of, require_same_guard
+from hopguard.adapters.agent_framework.endings import drop_work, halting, reopen, with_last_answer
 from hopguard.adapters.agent_framework.frames import FRAMES, AgentFrameworkFrame, is_a
 from hopguard.adapters.agent_framework.spec import ADAPTER
 from hopguard.adapters.agent_framework.turns import AgentFrameworkWorkflowState
@@ -34,10 +35,19 @@ def _require_fields(workflow: Workflow) -> None:
     """The private fields that are read during a run exist only on instances."""
     ADAPTER.require(AgentMiddlewarePipeline(), "_middleware")
     ADAPTER.require(ChatMiddlewarePipeline(), "_middleware")
-    ADAPTER.require(workflow, "_runner")
-    ADAPTER.require(workflow._runner, "state", "context")
+    ADAPTER.require(workflow, "_runner", "_status")
+    ADAPTER.require(workflow._runner, "state", "context", "_edge_runners")
     for executor in workflow.executors.values():
-        if is_a(executor, "MagenticOrchestrator"):
+        if isinstance(executor, AgentExecutor):
+            ADAPTER.require(executor, "_cache")
+        if is_a(executor, "HandoffAgentExecutor"):
+            ADAPTER.require(
+                executor,
+                "_handoff_targets",
+                "_autonomous_mode_turns",
+                "_autonomous_mode_turn_limit",
+            )
+        elif is_a(executor, "MagenticOrchestrator"):
             ADAPTER.require(executor, "_progress_ledger", "_participant_registry")
         elif isinstance(executor, WorkflowExecutor):
             _require_fields(executor.workflow)
@@ -69,14 +79,22 @@ def cancel_pending_requests(call: PatchedCall) -> Any:
 def run_with_tracing(call: PatchedCall, frame: AgentFrameworkFrame) -> Any:
     """The function that it is given is the first code to run in the workflow's span."""
     state = frame.state
-    if (
+    if not (
         isinstance(state, AgentFrameworkWorkflowState)
         and state.workflow is call.instance
         and state.is_new
     ):
-        state.is_new = False
-        return call.proceed(initial_executor_fn=lambda: state.start(call["initial_executor_fn"]))
-    return call.proceed()
+        return call.proceed()
+    state.is_new = False
+
+    async def start() -> None:
+        async with halting(frame):  # cancelling a request runs its agent from here
+            await state.start(call["initial_executor_fn"])
+
+    events = call.proceed(initial_executor_fn=start)
+    if state.output is None:
+        return events
+    return with_last_answer(events, state, state.output, streaming=call["streaming"])
 
 
 def _frames_for(
@@ -92,10 +110,12 @@ def _frames_for(
     if outer is not None and outer.is_live:
         require_same_guard("The workflow inside this run", guard, outer.state.guard)
         last = outer.last if outer.visit is None else None
-        return AgentFrameworkFrame(outer.state, workflow.name, outer.under, last), outer
+        return AgentFrameworkFrame(
+            outer.state, workflow.name, outer.under, last, workflow=workflow
+        ), outer
     given = {name: call[name] for name in inputs}
     state = AgentFrameworkWorkflowState(guard, workflow, cancels=cancels, **given)
-    return AgentFrameworkFrame(state, workflow.name), None
+    return AgentFrameworkFrame(state, workflow.name, workflow=workflow), None
 
 
 @asynccontextmanager
@@ -107,9 +127,10 @@ async def _running(
         yield
     except BaseException as raised:
         error = raised
-        stopped_here = outer is None and isinstance(raised, Violation)
-        if stopped_here and isinstance(state, AgentFrameworkWorkflowState):
-            await state.drop_broadcasts()
+        is_ours = isinstance(raised, Violation) or (state.is_open and state.run.stopped)
+        if is_ours and frame.workflow is not None:
+            await drop_work(frame.workflow)
+            reopen(frame.workflow)
         raise
     finally:
         frame.ended = True

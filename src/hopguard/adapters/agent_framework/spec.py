@@ -29,7 +29,7 @@ ADAPTER = Adapter(
         Patch(
             "agent_framework:Workflow._run_workflow_with_tracing",
             ".runs:run_with_tracing",
-            reads=("initial_executor_fn",),
+            reads=("initial_executor_fn", "streaming"),
             why="Nothing public runs in the workflow's span before the first executor.",
         ),
         Patch(
@@ -41,7 +41,7 @@ ADAPTER = Adapter(
         Patch(
             "agent_framework:RawAgent.run",
             ".agents:run",
-            reads=("messages", "stream", "session", "client_kwargs"),
+            reads=("messages", "stream", "session", "options", "client_kwargs"),
             entry=True,
             why="Middleware must be put on each agent, and a workflow doesn't show them all.",
         ),
@@ -62,6 +62,13 @@ ADAPTER = Adapter(
             ".models:get_response",
             reads=("messages", "client_kwargs"),
             why="Chat middleware runs before compaction, and what it adds is stored.",
+        ),
+        Patch(
+            "agent_framework._tools:_process_model_function_calls",
+            ".calls:process",
+            reads=("response", "options", "execute_function_calls"),
+            why="Middleware never sees a call of a tool that doesn't exist, and can't keep an "
+            "agent running once its handoff has been refused.",
         ),
         Patch(
             "agent_framework:FunctionTool.invoke",

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import Any
 
 from agent_framework import Content, FunctionInvocationContext
 
-from hopguard import ToolBlocked
-from hopguard.adapters import PatchedCall
+from hopguard import Violation
+from hopguard.adapters import PatchedCall, holding, result_for
 from hopguard.adapters.agent_framework.frames import AgentFrameworkFrame, framework_span
 
+_CALL_ID: ContextVar[str | None] = ContextVar("hopguard_agent_framework_call_id", default=None)
 
-async def explain_refusal(call: PatchedCall, _: AgentFrameworkFrame) -> Any:
+
+async def explain_refusal(call: PatchedCall, frame: AgentFrameworkFrame) -> Any:
     try:
-        return await call.proceed()
-    except ToolBlocked as error:
+        with holding(_CALL_ID, call["tool_call_id"]):
+            return await call.proceed()
+    except Violation as error:
         if call["tool_call_id"] is None:
             raise  # the app's own code made the call
-        return [Content.from_text(str(error))]
+        # A model that a tool calls is not ours to stop, so only errors would end its loop.
+        ends_agent = error is frame.state.run.stopped and frame.own_visit is not None
+        if not (ends_agent or error.outcome in ("blocked", "corrected")):
+            raise
+        return [Content.from_text(result_for(error))]
 
 
 async def gate(call: PatchedCall, caller: AgentFrameworkFrame) -> Any:
@@ -27,6 +35,8 @@ async def gate(call: PatchedCall, caller: AgentFrameworkFrame) -> Any:
         for name, value in call["call_kwargs"].items()
         if not isinstance(value, FunctionInvocationContext)
     }
+    if (call_id := _CALL_ID.get()) is not None:
+        visit.gated.add(call_id)
     span = framework_span()
     cleared = await visit.agent.acall_tool(tool.name, arguments, schema=tool.parameters, span=span)
     frame = AgentFrameworkFrame(caller.state, under=cleared, visit=visit)

@@ -10,9 +10,10 @@ from weakref import WeakKeyDictionary
 from agent_framework import Message, Workflow, WorkflowRunState
 
 from hopguard import Guard
+from hopguard.adapters.agent_framework.answers import text_output
 from hopguard.adapters.agent_framework.formats import MESSAGES
 from hopguard.adapters.agent_framework.frames import AgentFrameworkRunState, framework_span
-from hopguard.adapters.agent_framework.messages import is_broadcast, messages_in, words_in
+from hopguard.adapters.agent_framework.messages import messages_in, words_in
 
 _STATE_KEY = "_hopguard"
 # What each edited turn was at first, to know it again in a session. It is never stored.
@@ -21,6 +22,8 @@ _originals: WeakKeyDictionary[Workflow, dict[str, str]] = WeakKeyDictionary()
 
 class AgentFrameworkWorkflowState(AgentFrameworkRunState):
     """Keeps the words, as redacted, in the workflow's state and so in its checkpoints."""
+
+    workflow: Workflow
 
     def __init__(
         self,
@@ -35,7 +38,8 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
         super().__init__(guard)
         self.workflow = workflow
         self.is_new = True
-        # Private: only an executor is given the state and the queue.
+        self.output = text_output(workflow)
+        # Private: only an executor is given the state.
         self._store = workflow._runner.state
         self._message = message
         self._replies = _replies(responses or {})
@@ -51,6 +55,7 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
             await deliver_input()
         if self._restores:
             self._find_words()
+        self.run.can_answer(self.output is not None)
         self.open(framework_span())
         self._recall_edits()
         self.run.notice([*messages_in(self._message), *self._replies], MESSAGES)
@@ -59,14 +64,6 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
         if not self._restores_on_start:
             with self.inside():  # cancelling a request runs its agent from here
                 await deliver_input()
-
-    async def drop_broadcasts(self) -> None:
-        """A stopped step leaves its news to the other agents queued, which bars the next run."""
-        queue = self.workflow._runner.context
-        for messages in (await queue.drain_messages()).values():
-            for message in messages:
-                if not is_broadcast(message):
-                    await queue.send_message(message)
 
     def close(self, error: BaseException | None) -> None:
         if self.is_open and self.workflow.status is WorkflowRunState.IDLE_WITH_PENDING_REQUESTS:
