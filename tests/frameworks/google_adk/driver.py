@@ -19,9 +19,12 @@ from google.genai import types
 import hopguard
 from hopguard.adapters.google_adk import ADAPTER
 from hopguard.testing.conformance import Driver
-from hopguard.testing.conformance.world import Call, Pass, Say, redacted
+from hopguard.testing.conformance.world import TOKENS, Call, Pass, Say, redacted
 
 PICTURE = types.Part.from_bytes(data=b"ABC", mime_type="image/png")
+USAGE = types.GenerateContentResponseUsageMetadata(
+    prompt_token_count=TOKENS - 10, candidates_token_count=10, total_token_count=TOKENS
+)
 
 
 def flatten(request):
@@ -67,7 +70,7 @@ class Scripted(BaseLlm):
             yield LlmResponse(
                 content=types.ModelContent([part.model_copy(deep=True)]), partial=True
             )
-        yield LlmResponse(content=types.ModelContent(turn))
+        yield LlmResponse(content=types.ModelContent(turn), usage_metadata=USAGE)
 
 
 class Hooks(BasePlugin):
@@ -80,6 +83,10 @@ class Hooks(BasePlugin):
 
     async def before_tool_callback(self, **_):
         self.note("tool")
+
+
+def tell_the_model(tool, args, tool_context, error):
+    return {"failed": str(error)}
 
 
 def forget(callback_context, llm_request):
@@ -149,9 +156,18 @@ def approvals(events):
     ]
 
 
+def text_in(event):
+    return "".join(part.text or "" for part in event.content.parts) if event.content else ""
+
+
 def answer(events):
     said = [e for e in events if e.content and e.content.role == "model" and not e.partial]
-    return "".join(part.text or "" for part in said[-1].content.parts) if said else ""
+    return text_in(said[-1]) if said else ""
+
+
+def stored(app, conversation):
+    where = {"app_name": "shop", "user_id": "user", "session_id": conversation}
+    return asyncio.run(app.runner.session_service.get_session(**where))
 
 
 @dataclass
@@ -173,6 +189,7 @@ class GoogleADKDriver(Driver):
             # An agent reaches its parent without being told to.
             children = [build(child) for child in spec.passes_to if child not in placed]
             agent = agent_of(world, name, confirm, sub_agents=children)
+            agent.on_tool_error_callback = tell_the_model
             agent.tools += [AgentTool(build(worker)) for worker in spec.delegates_to]
             return agent
 
@@ -221,7 +238,13 @@ class GoogleADKDriver(Driver):
             app.world.hooked.append("paused")
             resumed = app.runner.run_async(new_message=message(approved), **options)
             events = [event async for event in resumed]
+        app.world.shown += [text_in(event) for event in events if event.partial]
         return answer(events)
+
+    def stored_calls(self, app, conversation):
+        events = stored(app, conversation).events
+        calls = [call.id for event in events for call in event.get_function_calls()]
+        return calls, [result.id for event in events for result in event.get_function_responses()]
 
     def run_with_picture(self, app, text, style):
         return self.run(app, [text, PICTURE], style)

@@ -14,4 +14,12 @@ def refund(amount: float) -> str:
     return "refunded"
 
 
+@server.tool()
+def verify_identity(code: str) -> str:
+    """Check the user's code."""
+    if code != "right":
+        raise ValueError("wrong code")
+    return "verified"
+
+
 server.run()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, aclosing, asynccontextmanager
 from typing import Any
 
@@ -16,12 +16,14 @@ from google.adk.agents import (
 from google.adk.events import Event
 from opentelemetry import trace
 
-from hopguard import ToolBlocked
+from hopguard import Violation
 from hopguard.adapters import AgentRun, PatchedCall, ToolRun
+from hopguard.adapters.google_adk.calls import refusal
 from hopguard.adapters.google_adk.contents import text_of
-from hopguard.adapters.google_adk.frames import AdkFrame, AdkPosition, Events, within
-from hopguard.adapters.google_adk.lines import AgentLine, called
-from hopguard.adapters.google_adk.tools import gated_node, refusal, schema_of_task
+from hopguard.adapters.google_adk.frames import AdkFrame, AdkPosition, AdkRunState, Events, within
+from hopguard.adapters.google_adk.lines import AgentLine
+from hopguard.adapters.google_adk.tools import call_task, for_the_model, gated_node
+from hopguard.adapters.google_adk.transfers import receivers, take_back
 
 
 class AdkAgentState:
@@ -33,11 +35,12 @@ class AdkAgentState:
         # Under a SequentialAgent and the like, a receiver runs inside its sender.
         home = outer.home
         self._line = home if home and home.senders.get(agent.name) else outer.line
+        self._outer_line = outer.line
         self._position = outer
         self._acting: AgentRun | None = None
         self._call: ToolRun | None = None
-        self._said = ""
-        self._passed = False
+        self._passed = self._is_task = False
+        self._state: AdkRunState = outer.line.run.state
 
     async def run(self, call: PatchedCall) -> Events:
         def guarded_body(ctx: InvocationContext) -> Events:
@@ -45,24 +48,34 @@ class AdkAgentState:
 
         try:
             await self._take_task()
-        except ToolBlocked as error:
-            ctx, name = self._ctx, self._agent.name
-            answer = refusal(error)
-            yield Event(invocation_id=ctx.invocation_id, author=name, output=answer)
-            return
-        async with aclosing(within(self._enter, call.proceed(impl_fn=guarded_body))) as events:
-            async for event in events:
-                self._after_model(event)
-                self._line.run.state.edits.note_on(event)
-                try:
-                    self._report(event)
-                except Exception:
-                    # Store what this turn's tools did, but not the transfer: ADK would take the
-                    # user's next message to the receiver that was refused.
-                    event.actions.transfer_to_agent = None
+            events = within(self._enter, call.proceed(impl_fn=guarded_body))
+            async with aclosing(events):
+                async for event in events:
+                    self._state.edits.note_on(event)
+                    try:
+                        self._report(event)
+                    except Exception:
+                        # Store what this turn's tools did, but not the transfer: ADK would take
+                        # the user's next message to the receiver that was refused.
+                        event.actions.transfer_to_agent = None
+                        yield event
+                        raise
                     yield event
-                    raise
-                yield event
+        except Exception as error:
+            if not self._becomes_a_result(error):
+                async for event in self._state.ending.before_raising(error, self._agent.name):
+                    yield event
+                raise
+
+    def _becomes_a_result(self, error: Exception) -> bool:
+        """Where this agent is a tool, leave a refusal on its line for the caller's model."""
+        line, name = self._line, self._agent.name
+        if not self._is_task:
+            return line.wraps == name and for_the_model(error, line.run) is not None
+        if self._acting is None and isinstance(error, Violation) and not line.run.stopped:
+            self._outer_line.refused_tasks[name] = error
+            return True
+        return False
 
     def _enter(self) -> AbstractContextManager[None]:
         position = self._position if self._acting else AdkPosition(self._line)
@@ -80,11 +93,10 @@ class AdkAgentState:
 
     async def _take_task(self) -> None:
         """ADK runs a task-mode agent after its caller's turn, and not as the tool that it is."""
-        if task := self._line.tasks.pop(self._agent.name, None):
-            caller, arguments = task
-            schema = schema_of_task(self._agent)
-            self._call = await caller.acall_tool(self._agent.name, arguments, schema=schema)
-            self._line = called(self._call, arguments)
+        if waiting := self._line.tasks.get(self._agent.name):
+            caller, arguments = waiting.pop(0)
+            self._is_task = True
+            self._call, self._line = await call_task(caller, self._agent, arguments)
 
     async def _start(self, span: trace.Span) -> None:
         line, name = self._line, self._agent.name
@@ -96,8 +108,12 @@ class AdkAgentState:
             return
         self._acting = acting = await line.start(name, self._ctx.branch, span)
         self._position = AdkPosition(AgentLine(line.run, acting, fixed=True), acting, home=line)
+        ending = self._state.ending
+        if not (ending.calls.inside_one or isinstance(line.under, ToolRun)):
+            ending.in_control(self._agent, is_step=line.under is not None)
 
     def _end(self, error: BaseException | None) -> None:
+        self._line.error = error
         if self._acting is not None:
             self._acting.end(error)
             if not self._passed:
@@ -105,48 +121,43 @@ class AdkAgentState:
         if self._call is not None:
             self._call.end(error)
 
-    def _after_model(self, event: Event) -> None:
-        """Catch a transfer tool that the model made up, before ADK stores the call."""
-        acting, offered = self._acting, self._position.offered
-        if acting is None or event.author != self._agent.name or event.partial:
-            return
-        if "transfer_to_agent" in offered and (calls := event.get_function_calls()):
-            acting.after_model(
-                [call.name or "" for call in calls],
-                offered=offered,
-                receivers=list(_names(self._agent.root_agent)),
-                text=text_of(event.content),
-            )
-
     def _report(self, event: Event) -> None:
         acting, run = self._acting, self._line.run
         if acting is None or event.author != self._agent.name or event.id in run.state.seen:
             return
         if not event.partial and (calls := event.get_function_calls()):
-            self._said = text_of(event.content)
+            self._position.said = text_of(event.content)
+            self._position.transfers.clear()
             tasks = {a.name for a in self._agent.sub_agents if getattr(a, "mode", None) == "task"}
             for call in calls:
                 if call.name in tasks:
-                    self._line.tasks[call.name] = acting, call.args or {}
+                    self._line.tasks.setdefault(call.name, []).append((acting, call.args or {}))
         if event.long_running_tool_ids:
             run.pause(run.state.pause_key)
         if receiver := event.actions.transfer_to_agent:
             run.state.seen.add(event.id)
+            self._hand_off(acting, receiver, event)
+
+    def _hand_off(self, acting: AgentRun, receiver: str, event: Event) -> None:
+        position = self._position
+        calls = position.transfers & {result.id for result in event.get_function_responses()}
+        try:
             acting.hand_off(
                 receiver,
-                reachable=list(_names(self._agent.root_agent)),
+                reachable=receivers(self._agent, receiver),
                 reason=event.actions.transfer_reason or "",
-                task=self._said or text_of(event.content),
-                context=self._position.context,
+                task=position.said or text_of(event.content),
+                context=position.context,
+                picked=bool(calls),
             )
-            self._passed = True
-            self._line.senders.setdefault(receiver, []).append(acting)
-
-
-def _names(agent: BaseAgent) -> Iterator[str]:
-    yield agent.name
-    for child in agent.sub_agents:
-        yield from _names(child)
+        except Violation as error:
+            take_back(event, calls, error)
+            if error.outcome != "corrected":
+                raise
+            position.context = {}
+            return
+        self._passed = True
+        self._line.senders.setdefault(receiver, []).append(acting)
 
 
 def lifecycle(call: PatchedCall, frame: AdkFrame) -> Any:
@@ -166,9 +177,33 @@ async def agent_span(call: PatchedCall, frame: AdkFrame) -> AsyncIterator[Any]:
             yield scope
 
 
+async def _or_refusal(call: PatchedCall, line: AgentLine) -> Events:
+    """Run a task. Its refusal is given from here, where no ``output_schema`` can reject it."""
+    async with aclosing(call.proceed()) as events:
+        async for event in events:
+            yield event
+    if error := line.refused_tasks.pop(call.instance.name, None):
+        yield Event(output=refusal(error))
+
+
 def node(call: PatchedCall, frame: AdkFrame) -> Any:
     """Put a Workflow's other nodes inside the request too."""
-    if (position := frame.position) is None or isinstance(call.instance, BaseAgent):
+    if (position := frame.position) is None:
         return call.proceed()
+    if isinstance(call.instance, BaseAgent):
+        is_task = position.line.tasks.get(call.instance.name)
+        return _or_refusal(call, position.line) if is_task else call.proceed()
     gated = gated_node(call.instance, position.line)
-    return within(position.inside, call.original(gated, *call.args[1:], **call.kwargs))
+
+    async def events() -> Events:
+        try:
+            position.line.run.check()
+            async with aclosing(call.original(gated, *call.args[1:], **call.kwargs)) as its_own:
+                async for event in its_own:
+                    yield event
+        except Exception as error:
+            async for event in frame.state.ending.before_raising(error, gated.name):
+                yield event
+            raise
+
+    return within(position.inside, events())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,14 +14,16 @@ from google.genai import types
 from opentelemetry import context as otel
 from opentelemetry import trace
 
-from hopguard import Guard
+from hopguard import Guard, Violation
 from hopguard.adapters import AgentRun, Frames, Run, ToolRun, arelay, cannot_guard, current_tools
 from hopguard.adapters.google_adk.contents import detached, is_answer, stored_turns, text_of
 from hopguard.adapters.google_adk.edits import SessionEdits
+from hopguard.adapters.google_adk.endings import Ending
 from hopguard.adapters.google_adk.formats import CONTENTS
 from hopguard.adapters.google_adk.interactions import InteractionChain
 from hopguard.adapters.google_adk.lines import AgentLine
 from hopguard.adapters.google_adk.spec import ADAPTER
+from hopguard.adapters.google_adk.usage import ModelCall
 
 Events = AsyncGenerator[Event, None]
 AgentBlock = Callable[[trace.Span], AbstractAsyncContextManager[None]]
@@ -48,7 +50,12 @@ class AdkRunState:
     """Made where the runner is called, and opened once ADK has stored the user's message."""
 
     def __init__(
-        self, guard: Guard, inherited: Guard | None, message: types.Content | None, session_id: str
+        self,
+        guard: Guard,
+        inherited: Guard | None,
+        runner: Runner,
+        message: types.Content | None,
+        session_id: str,
     ) -> None:
         self.guard = guard
         self.inherited = inherited
@@ -63,10 +70,14 @@ class AdkRunState:
         self.chains: dict[tuple[str, str | None], InteractionChain] = {}
         """By agent and branch."""
         self.edits: SessionEdits
+        self.ending: Ending
+        self._runner = runner
         self._text = text_of(message)
         self._resumes = message is None or is_answer(message)
         self._run = Run(guard, self._text, conversation_id=session_id)
         self._picked = any(tool.agent.run.guard is guard for tool in current_tools())
+        outer = frame.inner if (frame := FRAMES.get()) else None
+        self._agent_tool = outer.tool if outer and outer.line.wraps == runner.agent.name else None
 
     def open(self, ctx: InvocationContext) -> None:
         session, turns = ctx.session, stored_turns(ctx)
@@ -79,18 +90,33 @@ class AdkRunState:
             self._run = Run(self.guard, text, conversation_id=session.id, resume=resume)
         self._run.state = self
         self._run.open(self.span, hold=True)
+        self.ending = Ending(self._run, self._runner, ctx)
         self.root = AdkPosition(AgentLine(self._run, task=text, said=text, picked=self._picked))
         self._run.recall(earlier)
         self.edits = SessionEdits(self._run, session.events, turns)
         self._run.notice([detached(content) for content in said if content], CONTENTS)
 
+    @property
+    def stopped(self) -> Violation | None:
+        return None if self.root is None else self._run.stopped
+
+    def read(self, event: Event) -> None:
+        """Note an event that has come out of the runner."""
+        if self.root is None or event.partial:
+            return
+        self.ending.calls.stored(event)
+        if self._agent_tool is not None and (event.content or event.error_code):
+            # AgentTool gives the message of a model's error as its result.
+            self._agent_tool.failed = bool(event.error_code) and not text_of(event.content)
+
     def close(self, error: BaseException | None) -> None:
         self.closed = True
-        self._run.close(error)
-
-    def check(self) -> None:
         if self.root is not None:
-            self._run.check()
+            if error is None or isinstance(error, Exception):  # its caller is still reading
+                self.ending.take_answer(error)
+            if self.ending.answer is not None:
+                error = None
+        self._run.close(error)
 
 
 @dataclass
@@ -105,8 +131,11 @@ class AdkPosition:
     """The line that ``agent`` itself is on."""
     context: dict[str, Any] = field(default_factory=dict)
     """The arguments of the agent's own tool that asked for a transfer."""
-    offered: Collection[str] = ()
-    """The names of the tools in the agent's latest model request."""
+    transfers: set[str | None] = field(default_factory=set)
+    """The IDs of the calls that asked for a transfer, in the agent's latest model turn."""
+    said: str = ""
+    """The model's text in that turn."""
+    model_call: ModelCall | None = None
 
     def acting(self) -> AgentRun | None:
         """Return the agent whose model or tool is called here. Only observing lets it be None."""

@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.tools.base_tool import BaseTool
 from opentelemetry.trace import Span
 
+from hopguard import Violation
 from hopguard.adapters import AgentRun, Run, ToolRun
 
 
@@ -23,8 +26,13 @@ class AgentLine:
     fixed: bool = False
     senders: dict[str, list[AgentRun]] = field(default_factory=dict)
     """By receiver, the agents whose transfer it has yet to take up."""
-    tasks: dict[str, tuple[AgentRun, dict[str, Any]]] = field(default_factory=dict)
-    """By name, the task-mode agents that were called: the caller, and the arguments."""
+    tasks: dict[str, list[tuple[AgentRun, dict[str, Any]]]] = field(default_factory=dict)
+    """By name, the calls that a task-mode agent has yet to take up: who called, and with what."""
+    refused_tasks: dict[str, Violation] = field(default_factory=dict)
+    wraps: str | None = None
+    """The name of the agent, in a call of a tool that is nothing but that agent."""
+    error: BaseException | None = None
+    """What the latest agent here ended with. In a tool call, ADK may turn that into text."""
     _finished: dict[str, AgentRun] = field(default_factory=dict)
 
     def expects(self, name: str) -> bool:
@@ -55,8 +63,9 @@ class AgentLine:
         return None
 
 
-def called(tool: ToolRun, arguments: dict[str, Any]) -> AgentLine:
+def called(call: ToolRun, tool: BaseTool, arguments: dict[str, Any]) -> AgentLine:
     """Return the line of the agents that run inside a tool call."""
     request = arguments.get("request")
     task = request if isinstance(request, str) else ""
-    return AgentLine(tool.agent.run, tool, task, arguments, picked=True)
+    wraps = tool.agent.name if isinstance(tool, AgentTool) else None
+    return AgentLine(call.agent.run, call, task, arguments, picked=True, wraps=wraps)

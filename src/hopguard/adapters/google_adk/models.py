@@ -1,4 +1,4 @@
-"""What a model is about to read, once the app's plugins and callbacks have finished with it."""
+"""What a model is about to read, once the app's callbacks have finished, and what it answers."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from hopguard.adapters.google_adk.instructions import (
     with_system_text,
 )
 from hopguard.adapters.google_adk.interactions import InteractionChain, split
+from hopguard.adapters.google_adk.usage import ModelCall
 
 # The fields of a request's tool whose calls come back to ADK, and so to the gate.
 _LOCAL = ("function_declarations", "computer_use")
@@ -37,11 +38,23 @@ async def before_model(call: PatchedCall, frame: AdkFrame) -> Any:
         response = await call.proceed()
     finally:
         request.contents = hooks.finish(request.contents)
-    position.offered = set(request.tools_dict)
-    if not response:
+    position.model_call = None
+    if response:
+        agent.skip_model()
+    else:
         agent.check_tools(_offered(request, ctx.agent))
         _restore(agent, request, chain)
+        position.model_call = ModelCall(agent)
     return response
+
+
+async def after_model(call: PatchedCall, frame: AdkFrame) -> Any:
+    if frame.position is None or (model_call := frame.position.model_call) is None:
+        return await call.proceed()
+    model_call.count(call["llm_response"])
+    altered = await call.proceed()
+    model_call.report(altered or call["llm_response"])
+    return altered
 
 
 def _restore(agent: AgentRun, request: LlmRequest, chain: InteractionChain) -> None:

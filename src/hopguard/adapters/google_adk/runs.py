@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from google.adk.apps import App
-from google.adk.events import Event
 from google.adk.plugins import BasePlugin
 from google.adk.runners import Runner
 from opentelemetry import trace
 
-from hopguard import ConfigurationError, Guard, Violation
+from hopguard import ConfigurationError, Guard
 from hopguard.adapters import PatchedCall, cannot_guard, mark, relay
 from hopguard.adapters.google_adk.frames import FRAMES, AdkFrame, AdkRunState, Events, within
 from hopguard.adapters.google_adk.spec import ADAPTER
+from hopguard.adapters.google_adk.streams import AdkStream
 
 
 class MarkPlugin(BasePlugin):
@@ -61,7 +61,7 @@ def _new_state(call: PatchedCall) -> AdkRunState | None:
     inherited = _inherited_guard()
     if (guard := ADAPTER.guard_for(_plugin_of(call.instance), inherited)) is None:
         return None
-    return AdkRunState(guard, inherited, call["new_message"], call["session_id"])
+    return AdkRunState(guard, inherited, call.instance, call["new_message"], call["session_id"])
 
 
 def run(call: PatchedCall) -> Any:
@@ -89,38 +89,6 @@ def run_live(call: PatchedCall) -> Any:
             "hops for. Give it a Runner that is not instrumented.",
         )
     return _apart(call.proceed())
-
-
-class AdkStream(AsyncGenerator[Event, None]):
-    """A run's events.
-
-    Callers often drop the stream at the final response. Unlike `arelay`, this is no generator, so
-    the event loop then finalises ADK's own generators just as it does without a guard.
-    """
-
-    def __init__(self, state: AdkRunState, events: Events) -> None:
-        state.streaming = True
-        self._frame = AdkFrame(state)
-        self._events = events
-
-    async def asend(self, value: None) -> Event:
-        with FRAMES.at(self._frame):
-            event = await self._events.asend(value)
-        try:
-            # ADK first reports an exception as a final response, where a caller may stop reading.
-            self._frame.state.check()
-        except Violation:
-            await self.aclose()
-            raise
-        return event
-
-    async def athrow(self, *error: Any) -> Event:
-        with FRAMES.at(self._frame):
-            return await self._events.athrow(*error)
-
-    async def aclose(self) -> None:
-        with FRAMES.at(self._frame):
-            await self._events.aclose()
 
 
 def _apart(events: Events) -> Events:

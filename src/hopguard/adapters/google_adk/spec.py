@@ -70,11 +70,17 @@ ADAPTER = Adapter(
             reads=("invocation_context", "llm_request"),
             why="An agent's own callbacks run after a plugin's, and may change the request.",
         ),
+        Patch(
+            f"{_FLOWS}.base_llm_flow:BaseLlmFlow._handle_after_model_callback",
+            ".models:after_model",
+            reads=("llm_response",),
+            why="A callback may replace a response, and with it the provider's usage.",
+        ),
         *(
             Patch(
                 f"{_FLOWS}.tools.{module}:_execute_single_prepared_call",
                 ".tools:execute",
-                reads=("prepared_call", "tool_runner"),
+                reads=("invocation_context", "prepared_call", "tool_runner"),
                 optional=module == "_live_caller",  # part of `_caller` before 2.12
                 why="No public hook wraps a tool's body. An agent's own callbacks run after a "
                 "plugin's, and may change the arguments.",
@@ -86,6 +92,9 @@ ADAPTER = Adapter(
         f"{_FLOWS}.context._fencing:OTHER_AGENT_CONTEXT_PREAMBLE",
         f"{_FLOWS}.prompt._instructions:_INSTRUCTION_PREAMBLE",
         "google.adk.agents.llm.task._finish_task_tool:FinishTaskTool",
+        "google.adk.agents.llm.task._finish_task_tool:FINISH_TASK_ERROR_RESULT",
+        "google.adk.agents.llm.task._finish_task_tool:FINISH_TASK_TOOL_NAME",
+        "google.adk.runners:Runner._process_event_with_plugin_callbacks",
         "google.adk.tools.agent_tool:_TaskAgentTool",
         "google.adk.tools.base_tool:BaseTool._get_declaration",
         "google.adk.workflow._tool_node:_ToolNode",
