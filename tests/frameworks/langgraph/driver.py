@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import functools
 import json
 import os
 import uuid
@@ -13,7 +14,7 @@ from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddlewar
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
-from langchain_core.tools import BaseTool, StructuredTool, tool
+from langchain_core.tools import BaseTool, StructuredTool, ToolException, tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -24,10 +25,10 @@ from langgraph_swarm import create_handoff_tool, create_swarm
 import hopguard
 from hopguard.adapters.langgraph import ADAPTER
 from hopguard.testing.conformance import Driver
-from hopguard.testing.conformance.world import Call, Delegate, Pass, Say, redacted
+from hopguard.testing.conformance.world import TOKENS, Call, Delegate, Pass, Say, redacted
 
 ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
-
+USAGE = {"input_tokens": TOKENS - 10, "output_tokens": 10, "total_tokens": TOKENS}
 
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,QUJD"}}
 
@@ -72,13 +73,15 @@ class Model(BaseChatModel):
 
     def _generate(self, messages, stop=None, run_manager=None, **_):
         text, calls = self._reply(messages)
-        return ChatResult(generations=[ChatGeneration(message=AIMessage(text, tool_calls=calls))])
+        reply = AIMessage(text, tool_calls=calls, usage_metadata=USAGE)
+        return ChatResult(generations=[ChatGeneration(message=reply)])
 
     def _stream(self, messages, stop=None, run_manager=None, **_):
         text, calls = self._reply(messages)
         parts = [{**c, "args": json.dumps(c["args"]), "index": i} for i, c in enumerate(calls)]
         yield ChatGenerationChunk(message=AIMessageChunk(text[:4]))
         yield ChatGenerationChunk(message=AIMessageChunk(text[4:], tool_call_chunks=parts))
+        yield ChatGenerationChunk(message=AIMessageChunk("", usage_metadata=USAGE))
 
 
 class Hooks(AgentMiddleware):
@@ -133,9 +136,22 @@ def as_tool(agent):
     return StructuredTool.from_function(call, acall, agent.name, f"Ask {agent.name}.")
 
 
+def forgiving(function):
+    """A tool whose error goes back to the model as text."""
+
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        try:
+            return function(*args, **kwargs)
+        except ValueError as error:
+            raise ToolException(str(error)) from error
+
+    return tool(call).model_copy(update={"handle_tool_error": True})
+
+
 def build_agent(world, name, *, hooks=False, confirm=(), extra=(), middleware=(), **options):
     spec, middleware = world.agents[name], [*middleware]
-    tools = [*(tool(world.tools[n]) for n in spec.tools), *extra]
+    tools = [*(forgiving(world.tools[n]) for n in spec.tools), *extra]
     tools += [create_handoff_tool(agent_name=n) for n in spec.passes_to]
     tools += [as_tool(build_agent(world, n, confirm=confirm)) for n in spec.delegates_to]
     if spec.hosted:
@@ -167,6 +183,7 @@ class LangGraphDriver(Driver):
     adapter = ADAPTER
     hosted_tool = "shell"
     styles = ("sync", "async", "stream", "astream")
+    streams = ("stream", "astream")
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
         delegates = {name for spec in world.agents.values() for name in spec.delegates_to}
@@ -211,27 +228,33 @@ class LangGraphDriver(Driver):
 
     def run(self, app, text, style, conversation=None):
         config = {"configurable": {"thread_id": conversation or uuid.uuid4().hex}}
-        state = self.once(app.graph, ask(text), style, config)
+        state = self.once(app.graph, ask(text), style, config, app.world.shown)
         while "__interrupt__" in state:
             app.world.hooked.append("paused")
-            state = self.once(app.graph, APPROVE, style, config)
+            state = self.once(app.graph, APPROVE, style, config, app.world.shown)
         return state["messages"][-1].text
+
+    def stored_calls(self, app, conversation):
+        state = app.graph.get_state({"configurable": {"thread_id": conversation}})
+        return calls_and_results(state.values["messages"])
 
     def run_with_picture(self, app, text, style):
         return self.run(app, [{"type": "text", "text": text}, PICTURE], style)
 
-    def once(self, graph, given, style, config=None):
+    def once(self, graph, given, style, config=None, shown=None):
         if style == "sync":
             return graph.invoke(given, config)
         if style == "stream":
-            return last_state(graph.stream(given, config, stream_mode=["messages", "values"]))
-        return asyncio.run(self.aonce(graph, given, style, config))
+            return last_state(
+                graph.stream(given, config, stream_mode=["messages", "values"]), shown
+            )
+        return asyncio.run(self.aonce(graph, given, style, config, shown))
 
-    async def aonce(self, graph, given, style, config=None):
+    async def aonce(self, graph, given, style, config=None, shown=None):
         if style == "async":
             return await graph.ainvoke(given, config)
         stream = graph.astream(given, config, stream_mode=["messages", "values"])
-        return last_state([chunk async for chunk in stream])
+        return last_state([chunk async for chunk in stream], shown)
 
     def run_many(self, app, texts, style):
         async def everyone():
@@ -253,7 +276,16 @@ class LangGraphDriver(Driver):
         return len(copies) + 2
 
 
-def last_state(chunks):
+def calls_and_results(messages):
+    calls = [call["id"] for m in messages for call in getattr(m, "tool_calls", ())]
+    return calls, [m.tool_call_id for m in messages if m.type == "tool"]
+
+
+def last_state(chunks, shown=None):
+    chunks = list(chunks)
+    if shown is not None:
+        said = (value[0] for mode, value in chunks if mode == "messages")
+        shown += [message.text for message in said if isinstance(message, AIMessage)]
     return [value for mode, value in chunks if mode == "values"][-1]
 
 

@@ -3,7 +3,7 @@
 import pytest
 from langgraph.graph import END
 from langgraph.prebuilt import ToolNode
-from langgraph.types import Send
+from langgraph.types import Command, Send
 from langgraph_supervisor import create_handoff_tool, create_supervisor
 
 from hopguard import HandoffRefused, HopLimitExceeded, PingPongDetected, UnknownReceiver
@@ -183,3 +183,30 @@ def test_a_supervisor_of_supervisors_is_as_deep_as_its_tree():
 def test_agents_called_side_by_side_as_tools_are_no_repeats(style):
     world = World(Agent("boss", [[Delegate("w1")] * 2], delegates_to=("w1",)), Agent("w1"))
     assert serve(build_agent(world, "boss"), style, max_hops=1, max_repeats=2).hops == 2
+
+
+@both
+@pytest.mark.parametrize("prebuilt", [False, True])
+def test_a_node_that_runs_a_worker_and_goes_back_to_its_supervisor_gets_no_deeper(style, prebuilt):
+    world = saying(boss=["work"] * 5, w1=[])
+    worker = build_agent(world, "w1")
+
+    def work(state):
+        worker.invoke(state)
+        return Command(goto="boss")
+
+    boss = build_agent(world, "boss") if prebuilt else speaker(world, "boss")
+    builder = builder_of({"boss": boss, "work": work}).add_conditional_edges("boss", last_word)
+    request = serve(builder.compile(), style, max_hops=1)
+    assert (request.path, request.hops) == (("boss", "w1"), 5)
+
+
+def test_two_nodes_that_each_run_an_agent_are_still_bounded_by_max_hops():
+    world = saying(a=[], b=[])
+
+    def node(name, other):
+        agent = build_agent(world, name)
+        return lambda state: Command(goto=other, update=agent.invoke(state))
+
+    with pytest.raises(HopLimitExceeded, match="max_hops=3"):
+        serve(builder_of({"a": node("a", "b"), "b": node("b", "a")}).compile())

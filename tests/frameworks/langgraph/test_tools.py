@@ -42,6 +42,19 @@ def test_mcp_tools_are_gated(tmp_path):
     assert (log.read_text(), len(request.violations)) == ("5.0\n", 2)
 
 
+def test_an_mcp_tools_error_is_no_success(tmp_path):
+    args = [str(Path(__file__).with_name("mcp_server.py")), str(tmp_path)]  # no file to write to
+    servers = {"refunds": {"transport": "stdio", "command": sys.executable, "args": args}}
+    tools = asyncio.run(MultiServerMCPClient(servers).get_tools())
+    tools[0].handle_tool_error = True
+    world = World(
+        Agent("a", [Call("pay_back", {"amount": 5}), Call("send_email")], ("send_email",))
+    )
+    paid_first = Constraint("C2", "send_email", when="!('pay_back' in ran)")
+    request = serve(build_agent(world, "a", extra=tools), "async", constraints=[paid_first])
+    assert (world.ran, len(request.violations)) == ([], 1)
+
+
 @both
 @pytest.mark.parametrize("pooled", [False, True])
 def test_a_hand_written_tool_node_is_gated_as_its_agent(style, pooled):

@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 from hopguard.adapters import AgentRun, Frames, ToolRun
 from hopguard.adapters.langgraph import shape
 from hopguard.adapters.langgraph.spec import ADAPTER
-from hopguard.adapters.langgraph.state import GraphAgent, LangGraphRunState, Path, Trails
+from hopguard.adapters.langgraph.state import (
+    GraphAgent,
+    LangGraphRunState,
+    Path,
+    Steps,
+    SubgraphWork,
+    Trails,
+)
 from hopguard.adapters.langgraph.sync import now
 
 
@@ -24,10 +31,11 @@ class LangGraphFrame(NamedTuple):
     tool_name: str = ""
     arguments: Any = None
     in_middleware: bool = False  # in a `wrap_model_call`, outside its handler
+    in_model: ModelRead | None = None  # in a model's call
 
 
-class LastRead(NamedTuple):
-    """A node's last model call."""
+class ModelRead(NamedTuple):
+    """What the app gave a model's call, and what the model reads."""
 
     given: list[Any]
     seen: list[Any]
@@ -59,6 +67,9 @@ class GraphRun:
         self.last: Trails = {}
         self.exits: Trails = {}
         self.pending: dict[Hashable, list[tuple[int, str, Trails]]] = {}
+        self.steps = Steps()
+        self.given: list[Any] = []  # the messages in a subgraph's input, as they came
+        self.in_tool = frame is not None and frame.tool is not None
         self.inline = False  # control flows in from its host, and back out
         if frame is not None and frame.tool is not None:
             self.path += (frame.tool_name,)
@@ -155,6 +166,7 @@ class GraphRun:
         agent = run.start_agent(name, **how) if blocking else await run.astart_agent(name, **how)
         member = self.state.latest = GraphAgent(agent, home)
         self.started.append(member)
+        self.state.homes.add(home)
         return member
 
     def reachable(self) -> list[str]:
@@ -175,12 +187,12 @@ class NodeRun:
         self.label = label
         self.path = (*level.path, label)
         self.name: str = f"{level.prefix}/{label}" if level.prefix else label
-        self.trails = trails
+        self.trails = self.came_from = trails
         self.member: GraphAgent | None = level.member
         self.declared: bool = False
         self.has_passed = False
-        self.last_read: LastRead | None = None
         self.given: list[Any] = []  # the messages in its input
+        self.work: list[SubgraphWork] = []  # of the subgraphs that it has run
 
     async def begin(self, blocking: bool) -> None:
         """Start a node that the guard knows by name at once: it may call no model that we see."""
@@ -223,6 +235,15 @@ class NodeRun:
 
     def passed(self, trails: Trails) -> None:
         self.trails, self.has_passed = trails, True
+
+    def reports_back(self, target: str) -> bool:
+        """Whether its code ran a worker for the agent at ``target``, which it now goes back to."""
+        graph, place = self.level.graph, (*self.level.path, target)
+        if self.member or not self.has_passed or shape.is_subgraph(graph, self.label):
+            return False
+        # Two nodes that each call an agent in this way are peers, and neither is the supervisor.
+        whole = shape.is_subgraph(graph, target)
+        return any((m.home[: len(place)] if whole else m.home) == place for m in self.came_from)
 
     def outgoing(self) -> Trails:
         if self.member is None:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.messages.ai import add_ai_message_chunks
+from langchain_core.runnables.config import ensure_config, merge_configs
 
 from hopguard.adapters import PatchedCall, arelay, relay
 from hopguard.adapters.langgraph import providers
-from hopguard.adapters.langgraph.agents import LangGraphFrame, LastRead, NodeRun, Place
+from hopguard.adapters.langgraph.agents import FRAMES, LangGraphFrame, ModelRead, Place
 from hopguard.adapters.langgraph.messages import MESSAGES
 from hopguard.adapters.langgraph.state import GraphAgent
 
@@ -20,15 +21,17 @@ from hopguard.adapters.langgraph.state import GraphAgent
 class _ChatModelCall:
     """One call of an agent's model."""
 
-    def __init__(self, node: NodeRun, member: GraphAgent, call: PatchedCall) -> None:
-        self._node = node
+    def __init__(self, frame: LangGraphFrame, member: GraphAgent, call: PatchedCall) -> None:
+        self._frame = frame
+        self._node = frame.node
         self._member = member
         self._call = call
         self._options = providers.options_of(call.instance, call.kwargs)
         self._chained = providers.continues_responses(call.instance)
         self._changes: dict[str, Any] = {}
         self._sent: list[Any] | None = None  # all that the provider will keep, if it keeps any
-        self.inside = member.agent.inside
+        self._reading = frame.in_model
+        self._is_inner = False  # the call that it is made in reports the reply
 
     @classmethod
     def of(cls, call: PatchedCall, frame: Place) -> _ChatModelCall | None:
@@ -39,39 +42,46 @@ class _ChatModelCall:
         member = None if frame.tool else frame.node.reader()
         if member is None:
             return None
-        asked = cls(frame.node, member, call)
+        asked = cls(frame, member, call)
         if frame.in_middleware:
             member.agent.check_tools(providers.offered(asked._options))
             return None
         return asked
 
-    def proceed_with_lists(self) -> Any:
-        lists = [*map(self._read, self._call["messages"])]
-        return self._call.proceed(messages=lists, **self._changes)
+    def inside(self) -> AbstractContextManager[None]:
+        return self._member.agent.inside()
 
-    def proceed_with_input(self) -> Any:
+    def in_model(self) -> AbstractContextManager[None]:
+        return FRAMES.at(self._frame._replace(in_model=self._reading))
+
+    def with_lists(self) -> dict[str, Any]:
+        """Return the arguments to change, in a call that takes ``messages``."""
+        return {"messages": [*map(self._read, self._call["messages"])], **self._changes}
+
+    def with_input(self) -> dict[str, Any]:
         # Private, but the only way to get the very messages that the model would make of it.
         given = self._call["input"]
         messages = self._call.instance._convert_input(given).to_messages()
         seen = self._read(messages)
-        return self._call.proceed(input=given if seen is messages else seen, **self._changes)
+        return {"input": given if seen is messages else seen, **self._changes}
 
     def _read(self, messages: list[Any]) -> list[Any]:
         node, agent, tools = self._node, self._member.agent, providers.offered(self._options)
-        # `stream` may call `generate`, and one model another, with what was just restored.
-        if (last := node.last_read) and _same(last.seen, messages):
-            if last.chained or not self._chained:
+        # `stream` may call `generate`, and one model another, with what was just reported.
+        outer = self._frame.in_model
+        if outer is not None and messages == outer.seen:
+            self._is_inner = True
+            if outer.chained or not self._chained:
                 agent.check_tools(tools)
                 return messages
-            messages = last.given
+            messages = outer.given
         elif node.level.prebuilt and node.label == "agent":  # its `prompt` may be a function
             agent.before_hooks(node.given, MESSAGES).finish(messages, may_summarise=True)
         if self._chained:
             seen = self._continue(messages, tools)
         else:
             seen = agent.before_model(messages, MESSAGES, tools=tools).messages
-        if not _same(seen, messages):
-            node.last_read = LastRead(messages, seen, self._chained)
+        self._reading = ModelRead(messages, seen, self._chained)
         return seen
 
     def _continue(self, messages: list[Any], tools: providers.Offered) -> list[Any]:
@@ -91,12 +101,15 @@ class _ChatModelCall:
 
     def heard(self, reply: BaseMessage) -> None:
         calls = [(call["name"], call["args"]) for call in getattr(reply, "tool_calls", ())]
-        self._member.said, self._member.asks = (str(reply.text), calls), []
+        self._member.heard(str(reply.text), calls)
+        if not self._is_inner:
+            tokens = (getattr(reply, "usage_metadata", None) or {}).get("total_tokens")
+            self._member.agent.after_model(str(reply.text), [name for name, _ in calls], tokens)
         if self._sent is not None and (response := providers.response_id(reply)):
             self._node.state.sent[response] = self._sent
 
     def heard_result(self, result: Any) -> Any:
-        for generations in result.generations[-1:]:
+        for generations in result.generations:
             for generation in generations[:1]:
                 self.heard(generation.message)
         return result
@@ -110,18 +123,32 @@ class _ChatModelCall:
             self.heard(chunks[0] if whole else add_ai_message_chunks(*chunks))
 
 
+class _ReplyListener(BaseCallbackHandler):
+    run_inline = True
+
+    def __init__(self, asked: _ChatModelCall) -> None:
+        self._asked = asked
+
+    def on_llm_end(self, response: Any, **_: Any) -> None:
+        self._asked.heard_result(response)
+
+
 def generate(call: PatchedCall, here: Place) -> Any:
     if (asked := _ChatModelCall.of(call, here)) is None:
         return call.proceed()
     with asked.inside():
-        return asked.heard_result(asked.proceed_with_lists())
+        changes = asked.with_lists()
+        with asked.in_model():
+            return asked.heard_result(call.proceed(**changes))
 
 
 async def agenerate(call: PatchedCall, here: Place) -> Any:
     if (asked := _ChatModelCall.of(call, here)) is None:
         return await call.proceed()
     with asked.inside():
-        return asked.heard_result(await asked.proceed_with_lists())
+        changes = asked.with_lists()
+        with asked.in_model():
+            return asked.heard_result(await call.proceed(**changes))
 
 
 def stream(call: PatchedCall, here: Place) -> Any:
@@ -136,16 +163,13 @@ def _listen(follow: Any, call: PatchedCall, here: Place) -> Any:
     if (asked := _ChatModelCall.of(call, here)) is None:
         return call.proceed()
     chunks: list[Any] = []
-    reply = asked.proceed_with_input()
-    return follow(reply, whole=asked.hearing(chunks), each=chunks.append)
+    reply = call.proceed(**asked.with_input())
+    return follow(reply, step=asked.in_model, whole=asked.hearing(chunks), each=chunks.append)
 
 
 def stream_events(call: PatchedCall, here: Place) -> Any:
     """The other versions go through `astream`."""
     if call["version"] != "v3" or (asked := _ChatModelCall.of(call, here)) is None:
         return call.proceed()
-    return asked.proceed_with_input()
-
-
-def _same(one: list[Any], other: list[Any]) -> bool:
-    return len(one) == len(other) and all(map(operator.is_, one, other))
+    config = merge_configs(ensure_config(call["config"]), {"callbacks": [_ReplyListener(asked)]})
+    return call.proceed(config=config, **asked.with_input())

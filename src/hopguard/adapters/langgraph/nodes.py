@@ -6,11 +6,12 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from langgraph.constants import START
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Send
 
 from hopguard.adapters import PatchedCall
-from hopguard.adapters.langgraph import caches, middleware, shape, words
+from hopguard.adapters.langgraph import caches, endings, middleware, shape, transfers, words
 from hopguard.adapters.langgraph.agents import FRAMES, GraphRun, LangGraphFrame, NodeRun, Place
 from hopguard.adapters.langgraph.messages import MESSAGES
 from hopguard.adapters.langgraph.state import Trails
@@ -21,31 +22,41 @@ _SENT = "__pregel_push"
 
 
 def run_node(call: PatchedCall, here: Place) -> Any:
-    task = call["task"]
-    with (here.node if isinstance(here, LangGraphFrame) else here).state.lock:
-        node = now(_arrive(here, task, True))
-    with _running(node, task):
-        return call.proceed(task=middleware.watched(node, task))
+    task, level = call["task"], _level_of(here)
+    if task is level.steps.closing:
+        return endings.close(level)
+    with endings.ending_quietly(level, task) as nodes:
+        with level.state.lock:
+            nodes.append(node := now(_arrive(level, task, True)))
+        with _running(node, task):
+            return call.proceed(task=middleware.watched(node, task))
 
 
 async def arun_node(call: PatchedCall, here: Place) -> Any:
-    task = call["task"]
-    node = await _arrive(here, task, False)
-    with _running(node, task):
-        return await call.proceed(task=middleware.watched(node, task))
+    task, level = call["task"], _level_of(here)
+    if task is level.steps.closing:
+        return await endings.aclose(level)
+    with endings.ending_quietly(level, task) as nodes:
+        nodes.append(node := await _arrive(level, task, False))
+        with _running(node, task):
+            return await call.proceed(task=middleware.watched(node, task))
 
 
-async def _arrive(here: Place, task: Any, blocking: bool) -> NodeRun:
+def _level_of(here: Place) -> GraphRun:
+    """A @task runs like a subgraph of the code that calls it."""
+    if isinstance(here, LangGraphFrame):
+        return GraphRun(here.node.state, None, here, here.node.level.task)
+    return here
+
+
+async def _arrive(level: GraphRun, task: Any, blocking: bool) -> NodeRun:
     trails: Trails | None = None
-    if isinstance(
-        here, LangGraphFrame
-    ):  # a @task, which runs like a subgraph of the code that calls it
-        level = GraphRun(here.node.state, None, here, here.node.level.task)
-    else:
-        level, sent = here, _SENT in task.triggers
+    if level.graph is not None:
+        sent = _SENT in task.triggers
         key = (task.name, id(task.input)) if sent else task.name
         trails = level.arrivals(key, _step(task), one=sent)
-    level.state.run.check()
+    if not (task.name == START and level.state.closes_steps()):  # it only stores the input
+        level.state.run.check()
     # The state gives each message an ID, by which a later node's input shows the app's edit of it.
     given = [] if level.graph is None else words.messages_in(task.input, level.state.prompt)
     if said := [message for message in given if message.type not in ("ai", "tool")]:
@@ -73,19 +84,31 @@ def _running(node: NodeRun, task: Any) -> Iterator[None]:
         state.wait_at(node.path, node.outgoing())
         raise
     else:
-        if not level.prebuilt and level.graph is not None:
+        if level.prebuilt:
+            _tell_model(node, task)
+        elif level.graph is not None:
             with state.lock:
                 _route(node, task)
     finally:
+        if node.member or node.has_passed:
+            level.steps.speaker = node.label
         if not level.prebuilt:
             level.last = node.outgoing()
         if level.graph is None:
             level.finish(None)
 
 
+def _tell_model(node: NodeRun, task: Any) -> None:
+    """Under ``return_direct``, a correction meant for the model would be the agent's answer."""
+    graph, corrected = node.level.graph, node.member and node.member.corrected
+    if corrected and node.label == "tools" and not any(_targets(graph, task)):
+        task.writes.append((f"{_GOTO}{shape.start_of_turn(graph)}", None))
+
+
 def _route(node: NodeRun, task: Any) -> None:
     level, graph = node.level, node.level.graph
     targets = list(_targets(graph, task))
+    transfers.note_made(node, task, [target for _, target in targets])
     for _, target in targets:
         if target not in graph.nodes:  # LangGraph would log it, and end the run as a success
             node.actor().agent.hand_off(target, reachable=shape.node_names(graph))
@@ -93,7 +116,7 @@ def _route(node: NodeRun, task: Any) -> None:
     asked = any(member.asks for member in trails)
     for key, target in targets:
         fixed = (key == target and shape.is_static(graph, node.label, target)) or (
-            not asked and shape.is_return(graph, node.label, target)
+            not asked and (shape.is_return(graph, node.label, target) or node.reports_back(target))
         )
         level.expect(key, _step(task), target, trails if fixed else dict.fromkeys(trails, True))
     if not targets:

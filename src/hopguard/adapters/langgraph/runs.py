@@ -20,7 +20,7 @@ from hopguard.adapters import (
     relay,
     require_same_guard,
 )
-from hopguard.adapters.langgraph import words
+from hopguard.adapters.langgraph import shape, words
 from hopguard.adapters.langgraph.agents import FRAMES, GraphRun, LangGraphFrame
 from hopguard.adapters.langgraph.spec import ADAPTER
 from hopguard.adapters.langgraph.state import LangGraphRunState
@@ -76,7 +76,11 @@ def _start(call: PatchedCall, *, blocking: bool) -> Any:
         if state.run.is_current():
             _require_same(graph, state.run.guard)
             task = "".join(words.turns_in(call["input"], None)[-1:])
-            return _follow(call, blocking, GraphStream(GraphRun(state, graph, here, task)))
+            level = GraphRun(state, graph, here, task)
+            given = words.field(call["input"], "messages")
+            if state.outlives_stop and not level.in_tool and isinstance(given, list):
+                level.given = [*given]
+            return _follow(call, blocking, GraphStream(level))
         # In a decorated agent or a request of its own, which knows better where this belongs.
         inherited = state.run.guard
     if (guard := ADAPTER.guard_for(graph, inherited)) is not None:
@@ -130,8 +134,10 @@ class _OutermostGraphCall:
             conversation_id=thread.id,
             resume=thread.key if resumed and resumed.carries_on else None,
         )
+        run.can_answer(run.recovers and shape.answers_in_messages(call.instance))
+        seats = resumed.seats if resumed else {}
         state = LangGraphRunState(
-            run, resumed.seats if resumed else {}, self._prompt, resumed=bool(resumed)
+            run, seats, self._prompt, resumed=bool(resumed), stored=thread.stored
         )
         level = GraphRun(state, call.instance, None, text)
         block = OutermostGraphStream(level, thread, None if resumed else turns)

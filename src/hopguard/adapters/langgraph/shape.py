@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from langgraph.constants import END, START
 from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
 
 _AGENT_FACTORIES = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
 _UNNAMED = "LangGraph"
+_FORMAT = "initial_response_format"  # only the closure of create_agent's model node has it
 
 
 def own_name(graph: Any) -> str | None:
@@ -31,8 +34,53 @@ def function_of(graph: Any, node: str) -> Any:
     return getattr(body, "func", None) or getattr(body, "afunc", None)
 
 
+def model_node(graph: Any) -> str | None:
+    return next((node for node in ("model", "agent") if is_model_node(graph, node)), None)
+
+
 def is_prebuilt_agent(graph: Any) -> bool:
-    return is_model_node(graph, "model") or is_model_node(graph, "agent")
+    return model_node(graph) is not None
+
+
+def start_of_turn(graph: Any) -> str | None:
+    """The node with which a prebuilt agent begins each call of its model."""
+    hooks = (n for n in graph.nodes if is_input_hook(n) and not n.endswith(".before_agent"))
+    return next(hooks, model_node(graph))
+
+
+def state_keys(graph: Any) -> list[str]:
+    return list(getattr(getattr(graph, "builder", None), "channels", ()))
+
+
+def answers_in_messages(graph: Any) -> bool:
+    """Whether the caller reads its answer from ``messages``, and expects no typed response."""
+    keys = graph.output_channels
+    if isinstance(keys, str) or "messages" not in keys:
+        return False
+    if is_model_node(graph, "model"):  # it has the key `structured_response` in any case
+        return inspect.getclosurevars(function_of(graph, "model")).nonlocals.get(_FORMAT) is None
+    return "structured_response" not in keys
+
+
+def is_subgraph(graph: Any, node: str) -> bool:
+    return isinstance(_body(graph, node), Pregel)
+
+
+def subgraph_of(graph: Any, node: str) -> Any:
+    """The graph that a node is, or that its function calls and that has no other name."""
+    if is_subgraph(graph, node):
+        return _body(graph, node)
+    called = (inner for inner in graph.nodes[node].subgraphs if isinstance(inner, Pregel))
+    return next((inner for inner in called if own_name(inner) in (None, node)), None)
+
+
+def first_node(graph: Any) -> str | None:
+    """The one node that a graph always starts with, if it has one."""
+    builder = getattr(graph, "builder", None)
+    if builder is None or builder.branches.get(START):
+        return None
+    first = [target for source, target in builder.edges if source == START]
+    return first[0] if len(first) == 1 else None
 
 
 def is_plumbing(graph: Any, node: str) -> bool:

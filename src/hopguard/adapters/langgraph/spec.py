@@ -54,8 +54,8 @@ ADAPTER = Adapter(
                 ("agenerate", "agenerate", ("messages",)),
                 ("stream", "stream", ("input",)),
                 ("astream", "astream", ("input",)),
-                ("stream_events", "stream_events", ("input", "version")),
-                ("astream_events", "stream_events", ("input", "version")),
+                ("stream_events", "stream_events", ("input", "config", "version")),
+                ("astream_events", "stream_events", ("input", "config", "version")),
             )
         ),
         *(
@@ -79,6 +79,24 @@ ADAPTER = Adapter(
                 "SyncPregelLoop.match_cached_writes",
                 "AsyncPregelLoop.amatch_cached_writes",
             )
+        ),
+        Patch(
+            "langgraph.pregel._loop:PregelLoop.tick",
+            ".endings:tick",
+            why="Only between two steps can a graph take one more step that it doesn't have. "
+            "`update_state` needs a checkpointer, reaches no stream, and runs the app's edges.",
+        ),
+        Patch(
+            "langgraph.pregel._runner:_panic_or_proceed",
+            ".endings:end_step",
+            why="It raises a parallel node's interrupt, which would end a stopped graph mid-step.",
+        ),
+        Patch(
+            "langchain_core.tools.base:_format_output",
+            ".tools:format_output",
+            reads=("status",),
+            why="Called with no call ID, a tool with `handle_tool_error` returns its error as "
+            "plain text, and tells callbacks that it succeeded.",
         ),
         Patch(
             "langgraph.prebuilt:ToolNode._validate_tool_call",

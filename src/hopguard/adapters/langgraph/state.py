@@ -6,6 +6,8 @@ import dataclasses
 import threading
 from typing import Any, NamedTuple
 
+from langchain_core.messages import ToolMessage
+
 from hopguard import current
 from hopguard.adapters import AgentRun, Run
 
@@ -29,6 +31,11 @@ class GraphAgent:
     stand_in: bool = False  # a node that is an agent only because it acted before any other
     said: tuple[str, list[tuple[str, Any]]] | None = None  # its text, and its tool calls
     asks: list[ToolTransfer] = dataclasses.field(default_factory=list)
+    results: dict[str, ToolMessage] = dataclasses.field(default_factory=dict)  # by call ID
+    corrected: bool = False  # one of those results is a correction
+
+    def heard(self, text: str, calls: list[tuple[str, Any]]) -> None:
+        self.said, self.asks, self.results, self.corrected = (text, calls), [], {}, False
 
 
 # The agents that control comes from, and for each whether a choice was made on the way.
@@ -43,6 +50,33 @@ class AgentAtPause(NamedTuple):
     chosen: bool
 
 
+class SubgraphWork(NamedTuple):
+    """The messages that a subgraph was given, and those that it ended with."""
+
+    given: list[Any]
+    ended_with: list[Any]
+
+
+class BeforeTransfer(NamedTuple):
+    """What the keys that name a receiver, such as ``active_agent``, held before its transfer."""
+
+    latest: GraphAgent | None  # while it is the latest agent to start, the receiver has not
+    values: dict[str, Any]
+
+
+@dataclasses.dataclass
+class Steps:
+    """What one graph's run needs for a closing step."""
+
+    loop: Any = None  # LangGraph's own, which has the state
+    task: Any = None  # the latest to start
+    speaker: str | None = None  # the latest node in which an agent ran
+    work: list[SubgraphWork] = dataclasses.field(default_factory=list)  # of stopped nodes
+    before_transfer: BeforeTransfer | None = None
+    closing: Any = None  # our own task
+    answered: bool = False
+
+
 class LangGraphRunState:
     def __init__(
         self,
@@ -51,10 +85,14 @@ class LangGraphRunState:
         prompt: str | None = None,
         *,
         resumed: bool = False,
+        stored: bool = False,
     ) -> None:
         self.run = run
         self.prompt = prompt  # the state's key for the user's words, if the app named one
         self.resumed = resumed
+        self.stored = stored  # a checkpointer keeps its conversation
+        self.outlives_stop = stored or run.recovers  # its messages may be read after a refusal
+        self.homes: set[Path] = set()  # of the agents that have run
         self.sent: dict[str, list[Any]] = {}  # what led to each response that a provider keeps
         self.lock = threading.RLock()
         self.open = True
@@ -68,6 +106,11 @@ class LangGraphRunState:
         self.paused = True
         for member, chosen in trails.items():
             self.waiting[path] = AgentAtPause(member.agent.name, member.home, chosen)
+
+    def closes_steps(self) -> bool:
+        """Whether it is stopped, and has a thread to leave valid or a last answer to give."""
+        stop = self.run.stopped
+        return stop is not None and self.open and (self.stored or stop.outcome == "fallback")
 
     def is_current(self) -> bool:
         """False in a task that outlived the run, or under a request opened for other words."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
+from hopguard import Violation
 from hopguard.adapters.langgraph import middleware, words
 from hopguard.adapters.langgraph.agents import GraphRun
 from hopguard.adapters.langgraph.sync import now
@@ -96,11 +97,15 @@ class OutermostGraphStream(GraphStream):
             turns = words.extend(await self._thread.turns(blocking), self._new, self._thread.edits)
             self.level.state.run.recall(turns[:-1])
         self.level.state.run.recall_edits(self._thread.edits)
-        await super()._begin(blocking)
+        try:
+            await super()._begin(blocking)
+        except Violation:
+            if not self.level.state.closes_steps():  # or the graph stores its input, and closes
+                raise
 
     def _keep_pause(self) -> None:
         state, thread = self.level.state, self._thread
-        if state.paused and thread.stored:
+        if state.paused and thread.stored and self.level.steps.closing is None:
             state.run.pause(thread.key)
             thread.keep_seats(self.level.task, dict(state.waiting))
 

@@ -7,26 +7,25 @@ from contextlib import contextmanager
 from typing import Any
 
 from langchain_core.messages import ToolMessage
-from langgraph.constants import END
-from langgraph.errors import GraphBubbleUp, ParentCommand
-from langgraph.types import Command, Send
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
+from langgraph.types import Command
 
-from hopguard import ToolBlocked
-from hopguard.adapters import PatchedCall, Run, ToolRun
+from hopguard import ToolBlocked, Violation
+from hopguard.adapters import PatchedCall, Run, ToolRun, result_for, violation_in
+from hopguard.adapters.langgraph import history, transfers, words
 from hopguard.adapters.langgraph.agents import FRAMES, GraphRun, LangGraphFrame, NodeRun, Place
-from hopguard.adapters.langgraph.state import LangGraphRunState, ToolTransfer
-
-_DESTINATION = "__handoff_destination"  # how langgraph-swarm and -supervisor mark a handoff tool
+from hopguard.adapters.langgraph.state import GraphAgent, LangGraphRunState, ToolTransfer
 
 
 class _LangChainToolCall:
-    def __init__(self, frame: LangGraphFrame, tool: Any, given: Any) -> None:
+    def __init__(self, frame: LangGraphFrame, call: PatchedCall) -> None:
         self._frame = frame
-        self._tool = tool
+        self._tool = tool = call.instance
+        self._id, given = call["tool_call_id"], call["tool_input"]
         self._running: ToolRun | None = None
         self._member = frame.node.actor()
         self.agent = self._member.agent
-        self.is_transfer = _DESTINATION in (tool.metadata or {})
+        self.is_transfer = transfers.destination_of(tool) is not None
         if isinstance(given, dict):
             # Private, but it is how LangChain itself tells the model's arguments from the graph's.
             self.arguments = tool._filter_injected_args(given)
@@ -40,14 +39,17 @@ class _LangChainToolCall:
             schema = schema.model_json_schema() if v2 else schema.schema()
         return dict(schema)
 
-    def refuse(self, error: ToolBlocked, call_id: str | None) -> Any:
+    def refuse(self, error: Exception) -> Any:
         """Answer a model's call. The app's own code must not take a refusal for a result."""
-        name, said = self._tool.name, self._member.said
-        if call_id is not None:
-            return ToolMessage(str(error), tool_call_id=call_id, name=name, status="error")
-        if self._frame.tool is None and said and any(asked == name for asked, _ in said[1]):
-            return str(error)
-        raise error
+        violation = violation_in(error)
+        if violation is None or not self._is_a_models():
+            raise error
+        if isinstance(violation, ToolBlocked) and self._running is not None:
+            raise error  # another call, which this tool's own code made
+        text = _refusal(self._frame.node, self._member, violation)
+        if self._id is None:
+            return text
+        return self._keep(history.error_result(self._id, self._tool.name, text))
 
     @contextmanager
     def running(self, tool: ToolRun) -> Iterator[None]:
@@ -59,17 +61,37 @@ class _LangChainToolCall:
         except ParentCommand as command:
             self.returned(command.args[0])
             raise
+        except GraphBubbleUp as pause:
+            tool.failed, tool.paused = True, isinstance(pause, GraphInterrupt)
+            raise
         except BaseException as error:
-            failure = None if isinstance(error, GraphBubbleUp) else error
+            failure = error
             raise
         finally:
             tool.end(failure)
 
     def returned(self, result: Any) -> Any:
-        for target in _targets(result):
-            self._member.asks.append(ToolTransfer(target, self.arguments, self.is_transfer))
-            if self._running is not None and target not in self._member.home:
-                self._running.passed_control = True
+        node, member, running, asks = self._frame.node, self._member, self._running, []
+        for target, upward in transfers.targets_in(result):
+            asks.append(ask := ToolTransfer(target, self.arguments, self.is_transfer))
+            if running is not None and target not in member.home:
+                running.passed_control = True
+            if node.state.outlives_stop and self._is_a_models():
+                transfers.check(node, member, ask, upward=upward)
+        member.asks += asks
+        if running is not None:
+            running.failed |= _reports_error(result, self._id)
+        return self._keep(result)
+
+    def _is_a_models(self) -> bool:
+        if self._id is not None:
+            return True
+        said = self._member.said if self._frame.tool is None else None
+        return said is not None and any(name == self._tool.name for name, _ in said[1])
+
+    def _keep(self, result: Any) -> Any:
+        if isinstance(result, ToolMessage):
+            self._member.results[result.tool_call_id] = result
         return result
 
 
@@ -79,15 +101,15 @@ def run(call: PatchedCall, here: Place) -> Any:
     if here.node.is_stranded():
         with _own_run(here.node) as frame:
             return run(call, frame)
-    use = _LangChainToolCall(here, call.instance, call["tool_input"])
-    if use.is_transfer:
-        return use.returned(call.proceed())
+    use = _LangChainToolCall(here, call)
     try:
+        if use.is_transfer:
+            return use.returned(call.proceed())
         cleared = use.agent.call_tool(call.instance.name, use.arguments, schema=use.schema)
-    except ToolBlocked as error:
-        return use.refuse(error, call["tool_call_id"])
-    with use.running(cleared):
-        return use.returned(call.proceed())
+        with use.running(cleared):
+            return use.returned(call.proceed())
+    except Exception as error:
+        return use.refuse(error)
 
 
 async def arun(call: PatchedCall, here: Place) -> Any:
@@ -96,15 +118,21 @@ async def arun(call: PatchedCall, here: Place) -> Any:
     if here.node.is_stranded():
         with _own_run(here.node) as frame:
             return await arun(call, frame)
-    use = _LangChainToolCall(here, call.instance, call["tool_input"])
-    if use.is_transfer:
-        return use.returned(await call.proceed())
+    use = _LangChainToolCall(here, call)
     try:
+        if use.is_transfer:
+            return use.returned(await call.proceed())
         cleared = await use.agent.acall_tool(call.instance.name, use.arguments, schema=use.schema)
-    except ToolBlocked as error:
-        return use.refuse(error, call["tool_call_id"])
-    with use.running(cleared):
-        return use.returned(await call.proceed())
+        with use.running(cleared):
+            return use.returned(await call.proceed())
+    except Exception as error:
+        return use.refuse(error)
+
+
+def format_output(call: PatchedCall, here: Place) -> Any:
+    if call["status"] == "error" and isinstance(here, LangGraphFrame) and here.tool is not None:
+        here.tool.failed = True
+    return call.proceed()
 
 
 @contextmanager
@@ -123,21 +151,36 @@ def _own_run(node: NodeRun) -> Iterator[LangGraphFrame]:
 
 
 def validate(call: PatchedCall, here: Place) -> Any:
-    """Report a model's call of a tool that turns out not to exist: it may be a transfer."""
-    refusal = call.proceed()
-    if refusal is not None and isinstance(here, LangGraphFrame):
-        here.node.actor().agent.after_model(
-            [call["call"]["name"]],
-            offered=call.instance.tools_by_name,
-            receivers=here.node.level.reachable(),
-        )
-    return refusal
+    """Report a model's call of a tool that turns out not to exist: a loop, or a transfer."""
+    result = call.proceed()
+    if result is None or not isinstance(here, LangGraphFrame):
+        return result
+    node, asked = here.node, call["call"]
+    member = node.actor()
+    receivers = transfers.receivers_for(node, asked["name"], call.instance.tools_by_name)
+    try:
+        member.agent.failed_call(asked["name"], asked["args"], receivers=receivers)
+    except Violation as violation:
+        result = history.error_result(asked["id"], asked["name"], _refusal(node, member, violation))
+    member.results[asked["id"]] = result
+    return result
 
 
-def _targets(result: Any) -> Iterator[str]:
-    for command in result if isinstance(result, list) else [result]:
-        if isinstance(command, Command):
-            goto = command.goto
-            for target in [goto] if isinstance(goto, (str, Send)) else goto:
-                if target != END:
-                    yield target.node if isinstance(target, Send) else target
+def _refusal(node: NodeRun, member: GraphAgent, violation: Violation) -> str:
+    """Return a refused call's result. A stop is raised, unless its step is to finish first."""
+    if violation.outcome == "corrected":
+        member.corrected = True
+    elif not (isinstance(violation, ToolBlocked) or node.state.closes_steps()):
+        raise violation
+    return result_for(violation)
+
+
+def _reports_error(result: Any, call_id: str | None) -> bool:
+    """A tool may make its own message, bare or in a `Command`."""
+    for part in result if isinstance(result, list) else [result]:
+        for message in words.messages_in(part, "messages") if isinstance(part, Command) else [part]:
+            if not isinstance(message, ToolMessage):
+                continue
+            if message.status == "error" and call_id in (None, message.tool_call_id):
+                return True
+    return False
