@@ -206,7 +206,7 @@ class Ledger(Spending):
         Returns its turn, the hop if that is made only now, and any violations.
         """
         branch, before, own = position.branch, position.tip.turn, start.own
-        reachable = (agent, *start.receivers) if start.exists else None
+        reachable = {agent: None, **dict.fromkeys(start.receivers)} if start.exists else None
         with self.lock:
             waiting = self.waiting if branch.within is None else branch.within.waiting
             if waiting and (pending := handoffs.choose(waiting, agent, position, start)):

@@ -215,7 +215,9 @@ class EndingCases(Cases):
         if self.driver.stores_tool_calls:
             assert calls and "refunded" in world.seen[-1].said_by("tool")
         if ending == "last_answer":
-            assert world.seen[-1].said_by("assistant").count(SORRY) == 1
+            last = world.seen[-1]  # a framework that stores no calls may paste its history in
+            said = last.said_by("assistant") if self.driver.stores_tool_calls else last.text
+            assert said.count(SORRY) == 1
 
     def test_corrections_are_counted_across_a_pause(self, style: str) -> None:
         world = handoff()
