@@ -1,8 +1,10 @@
 import asyncio
 import atexit
 import copy
+import functools
 import os
 import tempfile
+import weakref
 
 from tests.frameworks.praisonai import provider
 
@@ -20,7 +22,7 @@ os.environ.update(
 )
 os.environ.pop("SSL_CERT_FILE", None)
 
-from praisonaiagents import Agent, AgentFlow, handoff  # noqa: E402
+from praisonaiagents import Agent, AgentFlow, ExecutionConfig, handoff  # noqa: E402
 from praisonaiagents.agent.handoff import HandoffConfig, HandoffToolPolicy  # noqa: E402
 from praisonaiagents.approval import ApprovalDecision  # noqa: E402
 from praisonaiagents.hooks import wrap_model_call, wrap_tool_call  # noqa: E402
@@ -31,6 +33,7 @@ from hopguard.testing.conformance import Driver  # noqa: E402
 from hopguard.testing.conformance.world import Call, Delegate, Pass, Say, redacted  # noqa: E402
 
 PICTURE = "data:image/png;base64,QUJD"
+SHOWN = weakref.WeakKeyDictionary()  # the `world.shown` of each agent
 SHARED_HISTORY = {
     "test_fifty_concurrent_requests_share_nothing": (
         "An Agent keeps one chat history for all its callers, so PraisonAI itself shows each "
@@ -50,6 +53,28 @@ EXTRA_CALL = "PraisonAI calls an async entry agent's model once more after its t
 SENT_TWICE = "PraisonAI itself sends each prompt twice on this path."
 
 
+def needing_more_rounds(style):
+    """The cases in which the entry agent's model asks for tools several times in a row."""
+    return [
+        f"test_the_gate_holds_in_the_entry_agent[{style}]",
+        f"test_a_supervisor_of_four_is_untouched[{style}]",
+        f"test_a_loop_of_delegations_stops[{style}]",
+        f"test_a_wrong_name_is_corrected[{style}]",
+        f"test_a_refused_route_is_corrected_and_its_receiver_never_runs[{style}]",
+        f"test_a_model_that_ignores_its_corrections_is_stopped[{style}]",
+        f"test_refusals_in_one_turn_spend_one_correction[{style}]",
+        f"test_corrections_are_counted_across_a_pause[{style}]",
+        f"test_a_call_is_not_repeated_for_ever_if_it[{style}]",
+        f"test_five_workers_may_read_the_same_config[{style}]",
+        f"test_a_budget_stops_the_next_call[{style}-tool_calls]",
+        f"test_a_budget_stops_the_next_call[{style}-model_calls]",
+        f"test_a_time_budget_stops_the_next_call[{style}]",
+        f"test_a_refund_waits_for_a_verification[{style}-succeeded]",
+        f"test_no_mail_goes_once_a_fetch_has_started[{style}]",
+        f"test_what_ran_and_what_was_spent_cross_a_pause[{style}]",
+    ]
+
+
 def script(world, name):
     def respond(messages):
         text, calls = "", []
@@ -65,6 +90,24 @@ def script(world, name):
         return text, calls
 
     return respond
+
+
+def reporting_errors(tool):
+    """In a plain run, PraisonAI lets a tool's exception end the run. It passes on an "error"."""
+
+    @functools.wraps(tool)
+    def report(**arguments):
+        try:
+            return tool(**arguments)
+        except ValueError as error:
+            return {"error": str(error)}
+
+    return report
+
+
+def has_batch(world):
+    turns = () if callable(world.entry.script) else world.entry.script
+    return any(isinstance(turn, list) and len(turn) > 10 for turn in turns)
 
 
 def forget(data):
@@ -124,12 +167,11 @@ class PraisonAIDriver(Driver):
     hosted_tool = "web_search"  # which the model is offered as "web_search_preview"
     styles = ("sync", "async", "stream")
     passes_by = "delegation"
+    stores_tool_calls = False  # but for a stream on the OpenAI client, which test_endings.py has
     gaps = {  # noqa: RUF012
         **SHARED_HISTORY,
         **NO_PAUSES,
-        "test_the_gate_holds_in_the_entry_agent[stream]": ONE_ROUND,
-        "test_a_supervisor_of_four_is_untouched[stream]": ONE_ROUND,
-        "test_a_loop_of_delegations_stops[stream]": ONE_ROUND,
+        **dict.fromkeys(needing_more_rounds("stream"), ONE_ROUND),
     }
 
     def model(self, respond):
@@ -137,12 +179,13 @@ class PraisonAIDriver(Driver):
 
     def build(self, world, each=None, **options):
         """``each`` has further options for single agents, by name."""
+        tools = {**world.tools, "verify_identity": reporting_errors(world.tools["verify_identity"])}
         built = {
             name: Agent(
                 name=name,
                 instructions=f"You are {name}.",
                 model=self.model(script(world, name)),
-                tools=[world.tools[tool] for tool in spec.tools],
+                tools=[tools[tool] for tool in spec.tools],
                 **({"guardrails": Redactor()} if spec.redacts else {}),
                 **(each or {}).get(name, {}),
                 **options,
@@ -162,6 +205,7 @@ class PraisonAIDriver(Driver):
                 for receiver in spec.passes_to
             ]
             connect(built[name], *transfers)
+            SHOWN[built[name]] = world.shown
         return list(built.values())
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
@@ -169,7 +213,12 @@ class PraisonAIDriver(Driver):
         options = {"hooks": own_hooks(world)} if hooks else {}
         if confirm:
             options["approval"] = {"backend": Human(world, confirm), "all_tools": True}
-        return self.build(world, **options)[0]
+        if not has_batch(world):
+            return self.build(world, **options)[0]
+        # PraisonAI itself ends a turn after 10 calls, or after 8 equal results.
+        app = self.build(world, execution=ExecutionConfig(max_tool_calls_per_turn=60), **options)[0]
+        app._ensure_loop_guard().config.enabled = False
+        return app
 
     def pipeline(self, world):
         return AgentFlow(steps=self.build(world))
@@ -180,10 +229,17 @@ class PraisonAIDriver(Driver):
         elif isinstance(app, AgentFlow):
             answer = app.run(text, stream=style == "stream")
         elif style == "stream":
-            answer = "".join(app.start(text, stream=True, **options))
+            answer, shown = "", SHOWN.get(app, [])
+            for chunk in app.start(text, stream=True, **options):
+                shown.append(chunk)
+                answer += chunk
         else:
             answer = app.start(text, **options)
         return answer["output"] if isinstance(app, AgentFlow) else answer
+
+    def stored_calls(self, app, conversation):
+        calls = [call["id"] for said in app.chat_history for call in said.get("tool_calls", ())]
+        return calls, [said["tool_call_id"] for said in app.chat_history if said["role"] == "tool"]
 
     def run_with_picture(self, app, text, style):
         if style == "async":  # where PraisonAI sends no model the `attachments`
@@ -207,9 +263,7 @@ class LiteLLMDriver(PraisonAIDriver):
     gaps = {  # noqa: RUF012
         **SHARED_HISTORY,
         **NO_PAUSES,
-        "test_the_gate_holds_in_the_entry_agent[async]": LOST_ROUND,
-        "test_a_supervisor_of_four_is_untouched[async]": LOST_ROUND,
-        "test_a_loop_of_delegations_stops[async]": LOST_ROUND,
+        **dict.fromkeys(needing_more_rounds("async"), LOST_ROUND),
         "test_a_loop_that_varies_and_calls_tools_stops_at_the_limits[async]": LOST_ROUND,
         "test_a_workers_prompt_does_not_grow_with_the_chat[async]": LOST_ROUND,
         "test_the_receiver_gets_them_at_each_model_call": SENT_TWICE,

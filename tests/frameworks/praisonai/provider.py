@@ -5,9 +5,11 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from hopguard.testing.conformance.world import TOKENS
+
 _scripts = {}
 _numbers = itertools.count()
-USAGE = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
+USAGE = {"prompt_tokens": TOKENS - 1, "completion_tokens": 1, "total_tokens": TOKENS}
 
 
 def model(script, prefix="scripted"):
@@ -36,13 +38,15 @@ def completion(body, text, calls):
             {"index": n, "id": f"call_{next(_numbers)}", "type": "function", "function": call}
             for n, call in enumerate(calls)
         ]
-    head = {"id": "c", "created": 0, "model": body["model"], "usage": USAGE}
+    head = {"id": "c", "created": 0, "model": body["model"]}
     end = {"index": 0, "finish_reason": "tool_calls" if calls else "stop"}
     if not body.get("stream"):
         whole = {**head, "object": "chat.completion", "choices": [{**end, "message": message}]}
-        return "application/json", json.dumps(whole)
+        return "application/json", json.dumps({**whole, "usage": USAGE})
     choices = [{"index": 0, "delta": message}, {**end, "delta": {}}]
     chunks = [{**head, "object": "chat.completion.chunk", "choices": [c]} for c in choices]
+    if body.get("stream_options", {}).get("include_usage"):
+        chunks.append({**chunks[0], "choices": [], "usage": USAGE})
     events = [*map(json.dumps, chunks), "[DONE]"]
     return "text/event-stream", "".join(f"data: {event}\n\n" for event in events)
 
@@ -58,17 +62,23 @@ def response(body, text, calls):
         "model": body["model"],
         "status": "completed",
         "output": [{"id": "i", "status": "completed", **item} for item in items or [said]],
-        "usage": {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2},
+        "usage": {"input_tokens": TOKENS - 1, "output_tokens": 1, "total_tokens": TOKENS},
     }
     return "application/json", json.dumps(whole)
+
+
+def as_sent(arguments):
+    """A script gives text for arguments that are not to be JSON."""
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.paths.append(self.path)
+        self.server.last_body = body
         text, calls = _scripts[body["model"].removeprefix("openai/")](list(flatten(body)))
-        calls = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in calls]
+        calls = [{"name": name, "arguments": as_sent(arguments)} for name, arguments in calls]
         kind, answer = (completion if "messages" in body else response)(body, text, calls)
         self.send_response(200)
         self.send_header("Content-Type", kind)
@@ -86,6 +96,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.paths = []
+        self.last_body = None
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 

@@ -30,6 +30,14 @@ def refund(amount: float, force: bool = False) -> str:
     return note(f"refund {amount} {force}")
 
 
+@server.tool()
+def verify_identity(code: str) -> str:
+    """Check the user's code."""
+    if code != "right":
+        raise ValueError("wrong code")
+    return note("verify")
+
+
 if path := "".join(sys.argv[2:]):
     listener = socket.create_server(("127.0.0.1", 0))
     print(f"http://127.0.0.1:{listener.getsockname()[1]}/{path}", flush=True)

@@ -86,5 +86,6 @@ def test_the_example(tmp_path):
 
 def test_the_page(tmp_path):
     pages.run_page(PAGE, tmp_path)
-    for gap in {*driver.gaps, *LiteLLMDriver.gaps}:
-        assert gap in pages.read(PAGE)
+    page = pages.read(PAGE)
+    for gaps, style in ((driver.gaps, "stream"), (LiteLLMDriver.gaps, "async")):
+        assert [gap for gap in gaps if gap not in page.replace("STYLE", style)] == []

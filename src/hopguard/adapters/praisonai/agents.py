@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from hopguard.adapters import AgentRun, CacheScope, Frames, Run, user_turns
+from hopguard.adapters.praisonai.asked import AskedCalls
 from hopguard.adapters.praisonai.spec import ADAPTER
 
 
@@ -112,6 +113,8 @@ class PraisonTurn(PraisonFrame):
         self.prompt = ""
         self.edited_prompt: str | None = None  # as the app's hooks left it
         self.has_read = False
+        self.calls_its_model = False  # the latest model call was its own, and not a judge's
+        self.asked = AskedCalls(running)
         self.failure: Exception | None = None  # met in a tool call, where it can't be raised
 
     def turn_of(self, agent: Any) -> PraisonTurn | None:
@@ -119,6 +122,10 @@ class PraisonTurn(PraisonFrame):
 
     def note_prompt(self, messages: list[Any]) -> None:
         self.edited_prompt = "".join(user_turns(messages)[-1:]) or self.edited_prompt
+
+    def note_result(self, result: Any) -> None:
+        if self.has_read and isinstance(result, str):
+            self.running.answered(result)
 
     @property
     def ended(self) -> bool:

@@ -29,7 +29,7 @@ class ResolvedTool:
         exact = [t for n, t in named if asked in (n, getattr(t, "__name__", None))]
         if not exact and getattr(agent, "_allow_global_tools", False):
             exact = list(filter(None, [get_registry().get(asked)]))
-        self._served = bool(served)
+        self.served = bool(served)
         self.tool = next(iter(served + exact), None) or agent._self_repair_tool_name(asked)
         self.name: str = (self.tool and agent._get_tool_display_name(self.tool)) or asked
         self.handoff = handoff_of(self.tool)
@@ -49,7 +49,7 @@ class ResolvedTool:
 
     def cast(self, arguments: Any) -> Any:
         """Return the arguments as the sync path passes them: ``FORCE="yes"`` is ``force=True``."""
-        if self._served or self.tool is None:
+        if self.served or self.tool is None:
             return arguments
         return self._agent._cast_arguments(self._function(), arguments)
 

@@ -14,6 +14,7 @@ from hopguard.adapters.praisonai.agents import (
     halting,
 )
 from hopguard.adapters.praisonai.formats import PraisonChat, PraisonResponses
+from hopguard.adapters.praisonai.replies import send
 
 Params = dict[str, Any]
 
@@ -37,8 +38,10 @@ def _checked(params: Params, *, takes_system: bool = True) -> Params:
     messages, told = params.get(key), params.get("instructions") or ""
     with halting():
         turn.check()
+        turn.calls_its_model = False
         if not isinstance(messages, list) or not _is_the_agents(turn, messages, told):
             return params
+        turn.calls_its_model = True
         if not turn.has_read:
             turn.has_read = True
             # Only by now has a stored session been loaded, and been past the app's redaction.
@@ -47,7 +50,7 @@ def _checked(params: Params, *, takes_system: bool = True) -> Params:
             recall(turn, [text for text in said if text not in (turn.prompt, turn.edited_prompt)])
         takes_system = takes_system and turn.agent.use_system_prompt
         seen = turn.running.before_model(
-            messages,
+            turn.asked.settle(messages, _tool_names(params)),
             (PraisonChat if is_chat else PraisonResponses)(takes_system=takes_system),
             instructions=told if told or (takes_system and not is_chat) else None,
             tools=_offered(params),
@@ -77,6 +80,11 @@ def _offered(params: Params) -> Iterator[HostedTool | Mapping[str, Any]]:
         yield HostedTool("web_search")
 
 
+def _tool_names(params: Params) -> list[str]:
+    tools = (tool for tool in params.get("tools") or () if isinstance(tool, Mapping))
+    return [(tool.get("function") or tool).get("name", "") for tool in tools]
+
+
 def built_params(call: PatchedCall, _: PraisonFrame) -> Params:
     return _checked(call.proceed(), takes_system=not call.instance._needs_system_message_skip())
 
@@ -101,7 +109,7 @@ class _CheckedClient:
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._target, name)
         if name in ("create", "parse"):
-            return lambda **params: found(**_checked(params))
+            return lambda **params: send(found, _checked(params))
         return _CheckedClient(found) if name in _ON_THE_WAY else found
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from hopguard.adapters import PatchedCall, Run, relay, user_turns
+from hopguard.adapters.praisonai import answers
 from hopguard.adapters.praisonai.agents import (
     FRAMES,
     PraisonSteps,
@@ -29,8 +30,17 @@ Kwargs = dict[str, Any]
 _CONTEXT = "_hopguard_context"
 
 
-def as_turn(agent: Any, prompt: str, like: Method, call: Callable[[], Any]) -> Any:
-    """Make ``call`` part of a turn of ``agent``. It runs as ``like`` does: plain, async or lazy."""
+def as_turn(
+    agent: Any,
+    prompt: str,
+    like: Method,
+    call: Callable[[], Any],
+    shape: answers.Shape | None = None,
+) -> Any:
+    """Make ``call`` part of a turn of ``agent``. It runs as ``like`` does: plain, async or lazy.
+
+    ``shape`` makes its result from a last answer, in case this call is the whole run.
+    """
     guard, here = guard_here(agent), FRAMES.get()
     if guard is None:
         return call()
@@ -50,7 +60,7 @@ def as_turn(agent: Any, prompt: str, like: Method, call: Callable[[], Any]) -> A
     if isinstance(here, PraisonSteps):
         return runner(_AgentMethodCall(here.run, agent, prompt, steps=here), call)
     run = Run(guard, prompt, conversation_id=getattr(agent, "_session_id", None))
-    return run.call(runner, _AgentMethodCall(run, agent, prompt), call)
+    return answers.run_to_answer(run, shape, runner, _AgentMethodCall(run, agent, prompt), call)
 
 
 class _AgentMethodCall:
@@ -76,6 +86,7 @@ class _AgentMethodCall:
         with self._ending(turn), self._inside(turn):
             result = call()
             self._check(turn)
+            turn.note_result(result)
         return result
 
     async def coroutine(self, call: Callable[[], Any]) -> Any:
@@ -87,6 +98,7 @@ class _AgentMethodCall:
         with self._ending(turn), self._inside(turn):
             result = await call()
             self._check(turn)
+            turn.note_result(result)
         return result
 
     def generator(self, call: Callable[[], Any]) -> Generator[Any, None, None]:
@@ -146,7 +158,8 @@ def agent_method(call: PatchedCall) -> Any:
         return context.copy().run(_in_bare_thread, call)
     if guard_here(call.instance) is None:
         return call.proceed()
-    return as_turn(call.instance, _text(call["prompt"]), call.original, call.proceed)
+    prompt = _text(call["prompt"])
+    return as_turn(call.instance, prompt, call.original, call.proceed, answers.of_agent(call))
 
 
 def _in_bare_thread(call: PatchedCall) -> Any:
@@ -163,7 +176,9 @@ def agent_start(call: PatchedCall) -> Any:
         carried = {_CONTEXT: contextvars.copy_context()} if sys.stdout.isatty() else {}
         return call.proceed(**carried)
 
-    return as_turn(call.instance, _text(call["prompt"]), call.original, start)
+    return as_turn(
+        call.instance, _text(call["prompt"]), call.original, start, answers.of_agent(call)
+    )
 
 
 def handoff_in_code(call: PatchedCall, words: str = "prompt") -> Any:
@@ -178,14 +193,18 @@ def handoff_in_code(call: PatchedCall, words: str = "prompt") -> Any:
             recall(turn, user_turns(sender.chat_history))
         return call.proceed()
 
-    return as_turn(sender, _text(call[words]), call.original, hand_off)
+    return as_turn(sender, _text(call[words]), call.original, hand_off, answers.of_handoff(call))
 
 
 def typed_handoff_in_code(call: PatchedCall) -> Any:
     return handoff_in_code(call, "payload")
 
 
-def team_method(call: PatchedCall, words: str = "content") -> Any:
+def team_method(
+    call: PatchedCall,
+    words: str = "content",
+    shape_of: Callable[[PatchedCall], answers.Shape | None] = answers.of_team,
+) -> Any:
     guard, here = guard_here(call.instance), FRAMES.get()
     if guard is None or (isinstance(here, PraisonSteps) and here.run.is_current()):
         return call.proceed()
@@ -200,10 +219,11 @@ def team_method(call: PatchedCall, words: str = "content") -> Any:
         with unwrapping(), steps.here():
             return await call.proceed()
 
-    return steps.run.call(coroutine if inspect.iscoroutinefunction(call.original) else plain)
+    body = coroutine if inspect.iscoroutinefunction(call.original) else plain
+    return answers.run_to_answer(steps.run, shape_of(call), body)
 
 
 def flow_method(call: PatchedCall) -> Any:
     if guard_here(call.instance) is not None:
         scope_cache(call.instance)
-    return team_method(call, "input")
+    return team_method(call, "input", answers.of_flow)

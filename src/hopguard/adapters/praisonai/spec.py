@@ -4,6 +4,7 @@ from hopguard.adapters import Adapter, Patch, made_by
 
 _AGENT = "praisonaiagents.agent.agent:Agent"
 _HANDOFFS = "praisonaiagents.agent.handoff"
+_LLM = "praisonaiagents.llm.llm:LLM"
 _TEAM = "praisonaiagents.agents.agents:AgentTeam"
 _FLOW = "praisonaiagents.workflows.workflows:AgentFlow"
 
@@ -107,10 +108,32 @@ _TOOLS = [
     ),
 ]
 
+MCP_CALL = Patch(
+    "call_tool",
+    ".tools:mcp_call",
+    why="Over SSE and WebSockets, PraisonAI passes on a server's error as if it were a result.",
+)
+"""For the class of an MCP tool's session, which is imported only by apps that have one."""
+
+_NO_ANSWER = "No hook gets each answer of a model, with its tool calls and its usage."
 _MODELS = [
     *(
+        Patch(f"{owner}.{name}", ".replies:sent_by_litellm", why=_NO_ANSWER)
+        for owner in (_LLM, "praisonaiagents.model_harness.scripted:ScriptedModel")
+        for name in ("_completion_with_retry", "_acompletion_with_retry")
+    ),
+    *(
+        Patch(f"{_LLM}.{name}", f".replies:{wrapper}", why=_NO_ANSWER)
+        for name, wrapper in (
+            ("_call_responses_api", "sent_by_litellm"),
+            ("_call_responses_api_async", "sent_by_litellm"),
+            ("_stream_responses_api", "responses_stream"),
+            ("_stream_responses_api_async", "responses_stream_async"),
+        )
+    ),
+    *(
         Patch(
-            f"praisonaiagents.llm.llm:LLM.{name}",
+            f"{_LLM}.{name}",
             ".models:built_params",
             why="The model hook doesn't fire on the LiteLLM path.",
         )
@@ -177,15 +200,18 @@ ADAPTER = Adapter(
     attach=".apps:attach",
     patches=[*_RUNS, *_TOOLS, *_MODELS, *_HOOKS],
     needs=[
+        f"{_AGENT}._append_to_chat_history",
+        f"{_AGENT}._auto_save_session",
         f"{_AGENT}._cast_arguments",
         f"{_AGENT}._get_model_middleware_manager",
         f"{_AGENT}._get_tool_display_name",
         f"{_AGENT}._iter_active_named_tools",
+        f"{_AGENT}._persist_message",
         f"{_AGENT}._resolve_callable_signature_target",
         f"{_AGENT}._self_repair_tool_name",
         f"{_FLOW}._collect_agents",
         f"{_HANDOFFS}:Handoff.to_tool_function",
-        "praisonaiagents.llm.llm:LLM._needs_system_message_skip",
+        f"{_LLM}._needs_system_message_skip",
         "praisonaiagents.llm.openai_client:OpenAIClient._build_responses_content",
     ],
 )

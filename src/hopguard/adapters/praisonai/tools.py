@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from hopguard import ToolBlocked
-from hopguard.adapters import AgentRun, PatchedCall, ToolRun
+from hopguard import ToolBlocked, Violation
+from hopguard.adapters import AgentRun, PatchedCall, Run, ToolRun, result_for
 from hopguard.adapters.praisonai.agents import (
     FRAMES,
     PraisonFrame,
@@ -25,6 +25,7 @@ from hopguard.adapters.praisonai.agents import (
 from hopguard.adapters.praisonai.apps import guard_here, require_guardable
 from hopguard.adapters.praisonai.lookup import ResolvedTool
 from hopguard.adapters.praisonai.runs import Kwargs, as_turn
+from hopguard.adapters.praisonai.spec import ADAPTER, MCP_CALL
 
 
 class ToolFailed(Exception):
@@ -45,6 +46,8 @@ class _ToolAttempt(PraisonFrame):
         self.judged = False
         self.checking_early = False  # `approval_async` is running the guardrails
         self.result: Any = None
+        self.served = False  # the tool is an MCP server's
+        self.server_failed = False
         self._blocks = ExitStack()
         self._tool: ToolRun | None = None
         self._receiver: PraisonTurn | None = None
@@ -59,8 +62,11 @@ class _ToolAttempt(PraisonFrame):
         try:
             with self.here(), self._blocks:
                 yield
+                if correction := _correction_in(self.result, self.run):
+                    self.result = _refusal(correction)
         except PraisonHalt as halt:
             self.turn.failure = halt.error
+            self.result = _refusal(halt.error)
         except BaseException as raised:
             error = raised
             raise
@@ -68,16 +74,17 @@ class _ToolAttempt(PraisonFrame):
             try:
                 self.turn.check()
             except Exception as stop:
-                self.result = _refusal(stop)
+                if _error_in(self.result):  # a call that finished keeps its result
+                    self.result = _refusal(stop)
             else:
-                if isinstance(self.result, dict) and self.result.get("error"):
-                    error = ToolFailed(self.result["error"])
+                if failure := _error_in(self.result):
+                    error = ToolFailed(failure)
             self._end(error)
 
     def admit(self, name: str, arguments: Any, *, runs_here: bool) -> Any:
         """Return a refusal, or else put the rest of the attempt inside the tool or the receiver."""
         try:
-            target = self._find(name)
+            target = self._find(name, arguments)
             if target.is_tool:
                 given = target.cast(arguments) if runs_here else arguments
                 self._enter(self.turn.running.call_tool(target.name, given, schema=target.schema))
@@ -89,7 +96,7 @@ class _ToolAttempt(PraisonFrame):
 
     async def admit_async(self, name: str, arguments: Any) -> Any:
         try:
-            target, running = self._find(name), self.turn.running
+            target, running = self._find(name, arguments), self.turn.running
             if target.is_tool:
                 self._enter(await running.acall_tool(target.name, arguments, schema=target.schema))
             if target.handoff:
@@ -98,13 +105,18 @@ class _ToolAttempt(PraisonFrame):
             return self._refuse(error)
         return None
 
-    def _find(self, name: str) -> ResolvedTool:
+    def _find(self, name: str, arguments: Any) -> ResolvedTool:
         self.turn.check()
+        self.turn.asked.reached_gate(name, arguments)
         target = ResolvedTool(self.turn.agent, name, self.tools)
         if target.handoff:
             require_guardable(target.handoff.agent, self.run.guard)
-        elif target.tool is None:
-            self.turn.running.after_model([name], offered=(), receivers=target.receivers())
+        elif target.tool is None and name.startswith("transfer_to_"):
+            # Any other goes on to the gate, as an MCP server may answer to a name that it hides.
+            self.turn.running.failed_call(name, arguments, receivers=target.receivers())
+        self.served = target.served
+        if self.served and (session := getattr(target.tool, "session", None)) is not None:
+            ADAPTER.patch_class(type(session), MCP_CALL)
         return target
 
     def _how(self, target: ResolvedTool, arguments: Any) -> Kwargs:
@@ -114,6 +126,8 @@ class _ToolAttempt(PraisonFrame):
             "under": self._tool or self.turn.running,
             "task": str(arguments.get("task") or ""),
             "said": dict(arguments),
+            "picked": True,
+            "receivers": target.receivers(),
         }
 
     def _enter(self, tool: ToolRun) -> None:
@@ -125,7 +139,8 @@ class _ToolAttempt(PraisonFrame):
         self._blocks.enter_context(self._receiver.inside())
 
     def _refuse(self, error: Exception) -> dict[str, Any]:
-        if not isinstance(error, ToolBlocked):
+        corrected = isinstance(error, Violation) and error.outcome == "corrected"
+        if not (corrected or isinstance(error, ToolBlocked)):
             self.turn.failure = error
         return _refusal(error)
 
@@ -134,12 +149,30 @@ class _ToolAttempt(PraisonFrame):
             # Asking again after a failure is no repeat, but after a refusal it is.
             receiver.running.end(error if receiver.prompt else None)
         if self._tool is not None:
+            # An MCP call that broke off comes back as text.
+            broke_off = self.served and str(self.result).startswith("Error: ")
+            self._tool.failed = bool(_error_in(self.result) or broke_off or self.server_failed)
             self._tool.end(error)
+
+
+def _error_in(result: Any) -> Any:
+    return result.get("error") if isinstance(result, dict) else None
+
+
+def _correction_in(result: Any, run: Run) -> Violation | None:
+    """Find a step that was refused inside the tool's own code, such as its call of an agent.
+
+    PraisonAI keeps only the exception's text. It would retry the tool, and then end the run.
+    """
+    if not (error := _error_in(result)):
+        return None
+    return next((found for found in run.corrections if str(error).endswith(str(found))), None)
 
 
 def _refusal(error: Exception) -> dict[str, Any]:
     """PraisonAI neither retries a result like this nor holds it against the tool."""
-    return {"error": str(error), "permission_denied": True}
+    text = result_for(error) if isinstance(error, Violation) else str(error)
+    return {"error": text, "permission_denied": True}
 
 
 def _unjudged(agent: Any) -> _ToolAttempt | None:
@@ -222,6 +255,13 @@ async def approval_async(call: PatchedCall, _: PraisonFrame) -> Any:
     if isinstance(verdict, dict):
         return verdict
     return await attempt.admit_async(name, verdict[1]) or (None, _GatedArguments(verdict[1]))
+
+
+async def mcp_call(call: PatchedCall, frame: PraisonFrame) -> Any:
+    result = await call.proceed()
+    if isinstance(frame, _ToolAttempt) and frame.served and getattr(result, "isError", False):
+        frame.server_failed = True
+    return result
 
 
 def bridge(call: PatchedCall, _: PraisonFrame) -> Any:
