@@ -7,6 +7,7 @@ NUL. So anything that the tool could read otherwise than the condition does is `
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import json
 import math
@@ -22,10 +23,12 @@ from typing import Any
 
 import pydantic
 
-from hopguard.core.conditions import Undecidable
+from hopguard.core.conditions import Undecidable, whole_as
 from hopguard.core.errors import quote
 
 _NO_FORM: Any = object()
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+_ANY_CLASS = pydantic.ConfigDict(arbitrary_types_allowed=True)
 
 
 def to_json(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,14 +67,12 @@ def _plain(value: Any) -> Any:
         return float(value)
     if isinstance(value, pydantic.RootModel):
         return _plain(value.root)
-    if isinstance(value, pydantic.BaseModel):
-        value = dict(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    if is_model(value):
+        value = _fields(value)
     if isinstance(value, Mapping):
         pairs = ((str(_plain(key)), _plain(item)) for key, item in value.items())
         return {key: item for key, item in pairs if item is not _NO_FORM}
-    if isinstance(value, (list, tuple, set, frozenset, deque)):
+    if isinstance(value, _SEQUENCES):
         return [None if item is _NO_FORM else item for item in map(_plain, value)]
     if isinstance(value, Iterator):
         return _NO_FORM  # reading it would take it from the tool
@@ -88,16 +89,67 @@ def _scalar(value: Any) -> Any:
         return _NO_FORM
 
 
-class Binder:
-    """Binds a function's arguments to their names, and checks them against their annotations."""
+def is_model(value: Any) -> bool:
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return is_dataclass or isinstance(value, pydantic.BaseModel)
 
-    def __init__(self, signature: inspect.Signature, namespace: dict[str, Any]) -> None:
+
+def _fields(model: Any) -> dict[str, Any]:
+    if isinstance(model, pydantic.BaseModel):
+        return dict(iter(model))
+    return {f.name: getattr(model, f.name, None) for f in dataclasses.fields(model)}
+
+
+def holds_any(value: Any, test: Callable[[Any], bool]) -> bool:
+    """Whether the value, or anything in its lists and mappings, passes the test."""
+    waiting, seen = [value], set()
+    while waiting:
+        item = waiting.pop()
+        if test(item):
+            return True
+        if isinstance(item, (Mapping, *_SEQUENCES)) and id(item) not in seen:
+            seen.add(id(item))
+            waiting += item.values() if isinstance(item, Mapping) else item
+    return False
+
+
+def validates_calls(fn: Any) -> bool:
+    """Whether it is under ``pydantic.validate_call``, which leaves this attribute on it."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return hasattr(fn, "raw_function")
+
+
+class Binder:
+    """Binds a function's arguments to their names, and checks them against their annotations.
+
+    If the function ``converts`` them with pydantic, the result is what pydantic makes of them.
+    """
+
+    def __init__(
+        self, signature: inspect.Signature, namespace: dict[str, Any], converts: bool = False
+    ) -> None:
         self._signature = signature
         self._namespace = namespace
+        self._converts = converts
         self._validators: dict[str, Callable[[Any], Any]] = {}
 
     def __call__(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], only: Collection[str] | None = None
+    ) -> dict[str, Any]:
+        # Converting an iterator would take its items from the tool.
+        if not self._converts or holds_any([args, kwargs], _is_stream):
+            return self._bind(args, kwargs, only, self._validate)
+        # A default such as a fresh UUID will be another when the tool runs, so it is left out.
+        first, second = (self._bind(*self._convert(args, kwargs), only, _read) for _ in range(2))
+        return dict(_common(first, second))
+
+    def _bind(
+        self,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        only: Collection[str] | None,
+        read: Callable[[inspect.Parameter, Any], Any],
     ) -> dict[str, Any]:
         try:
             given = self._signature.bind(*args, **kwargs).arguments
@@ -107,41 +159,93 @@ class Binder:
         for index, (name, parameter) in enumerate(self._signature.parameters.items()):
             if parameter.kind is parameter.VAR_KEYWORD:
                 for key, value in given.get(name, {}).items():
-                    values.setdefault(key, self._validate(parameter, value))
+                    values.setdefault(key, read(parameter, value))
             elif (index == 0 and name in ("self", "cls")) or not (only is None or name in only):
                 continue
             elif parameter.kind is parameter.VAR_POSITIONAL:
-                values[name] = [self._validate(parameter, item) for item in given.get(name, ())]
+                values[name] = [read(parameter, item) for item in given.get(name, ())]
             elif (value := given.get(name, parameter.default)) is parameter.default:
                 values[name] = value
             else:
-                values[name] = self._validate(parameter, value)
+                values[name] = read(parameter, value)
         return to_json(values)
 
     def _validate(self, parameter: inspect.Parameter, value: Any) -> Any:
         name = parameter.name
         if name not in self._validators:
-            self._validators[name] = _validator(parameter.annotation, self._namespace)
+            self._validators[name] = _validator(_hint(parameter, self._namespace))
         try:
             return self._validators[name](value)
         except Undecidable:
             raise
         except Exception as error:  # the user's own validators may raise anything
-            raise Undecidable(f"argument {name!r} doesn't fit its annotation", str(error)) from None
+            raise _misfit(parameter, error) from None
+
+    def _convert(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        try:
+            return self._twin(*args, **kwargs)
+        except Exception as error:  # as above
+            raise Undecidable("pydantic refuses its arguments", str(error)) from None
+
+    @functools.cached_property
+    def _twin(self) -> Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]:
+        """A function with the same parameters, which returns what pydantic passes to it."""
+
+        def twin(*args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+            return args, kwargs
+
+        parameters = self._signature.parameters
+        twin.__signature__ = self._signature  # type: ignore[attr-defined]
+        twin.__annotations__ = {name: _hint(p, self._namespace) for name, p in parameters.items()}
+        return pydantic.validate_call(config=_ANY_CLASS)(twin)
 
 
-def _validator(annotation: Any, namespace: dict[str, Any]) -> Callable[[Any], Any]:
-    if annotation is inspect.Parameter.empty:
+def _is_stream(value: Any) -> bool:
+    return isinstance(value, Iterator)
+
+
+def _read(parameter: inspect.Parameter, value: Any) -> Any:
+    """Pydantic makes an iterator of an Iterable. This one is ours, so it may be read."""
+    try:
+        return list(value) if _is_stream(value) else value
+    except pydantic.ValidationError as error:
+        raise _misfit(parameter, error) from None
+
+
+def _misfit(parameter: inspect.Parameter, error: Exception) -> Undecidable:
+    return Undecidable(f"argument {parameter.name!r} doesn't fit its annotation", str(error))
+
+
+def _common(first: Any, second: Any) -> Any:
+    if isinstance(first, dict) and isinstance(second, dict):
+        pairs = ((key, _common(item, second.get(key, _NO_FORM))) for key, item in first.items())
+        return {key: item for key, item in pairs if item is not _NO_FORM}
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        return [None if item is _NO_FORM else item for item in map(_common, first, second)]
+    return first if first == second else _NO_FORM
+
+
+def _hint(parameter: inspect.Parameter, namespace: dict[str, Any]) -> Any:
+    if parameter.annotation is parameter.empty:
+        return Any
+    try:
+        holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
+        return typing.get_type_hints(holder, namespace, include_extras=True)["value"]
+    except Exception:
+        return Any  # such as a name that is imported only for type checkers
+
+
+def _validator(hint: Any) -> Callable[[Any], Any]:
+    if hint is Any:
         return lambda value: value
     try:
-        holder = SimpleNamespace(__annotations__={"value": annotation})
-        hint = typing.get_type_hints(holder, namespace, include_extras=True)["value"]
         # In a tuple, since a model on its own refuses a config.
-        adapter = pydantic.TypeAdapter(tuple[hint], config={"arbitrary_types_allowed": True})  # type: ignore[valid-type]
+        adapter = pydantic.TypeAdapter(tuple[hint], config=_ANY_CLASS)
         adapter.validator.title  # noqa: B018 - fails if a forward reference is unresolved
     except Exception:
-        # A name that is imported only for type checkers, or a type that can't be checked.
-        return lambda value: value
+        return lambda value: value  # a type that can't be checked
 
     def validate(value: Any) -> Any:
         try:
@@ -150,20 +254,34 @@ def _validator(annotation: Any, namespace: dict[str, Any]) -> Callable[[Any], An
             plain = _plain(value)
             if plain is _NO_FORM and error.errors()[0]["type"] == "is_instance_of":
                 return value  # such as a stand-in for a connection; no condition can read it
-            # A loop that passes the model's JSON straight on gives "red" for an enum.
-            (valid,) = adapter.validate_json(json.dumps([plain]), strict=True)
-        if isinstance(valid, Iterator) and not isinstance(value, Iterator):
-            valid = list(valid)  # pydantic checks an Iterable only as it is read
+            valid = _from_json(adapter, plain)
         return _with_defaults(value, valid)
 
     return validate
 
 
+def _from_json(adapter: pydantic.TypeAdapter[Any], plain: Any) -> Any:
+    """A loop that passes the model's JSON straight on gives "red" for an enum, or 50.0 for 50."""
+    text = json.dumps([plain])
+    try:
+        adapter.validate_json(text, strict=True)
+    except pydantic.ValidationError:
+        adapter.validate_json(json.dumps([whole_as(int, plain)]), strict=True)
+    # Strictness only rules out "50" for 50. A union's member is picked as the tool would pick it.
+    return adapter.validate_json(text)[0]
+
+
 def _with_defaults(given: Any, valid: Any) -> Any:
     """Return what the tool will get, and the defaults of any model that it is annotated with."""
-    if isinstance(given, dict) and isinstance(valid, (dict, pydantic.BaseModel)):
-        filled = dict(valid)
+    if isinstance(valid, pydantic.RootModel) and not is_model(given):
+        valid = valid.root
+    if isinstance(valid, Iterator) and not isinstance(given, Iterator):
+        valid = list(valid)  # pydantic checks an Iterable only as it is read
+    if isinstance(given, Mapping) and (isinstance(valid, Mapping) or is_model(valid)):
+        filled = _fields(valid) if is_model(valid) else dict(valid)
         return {**filled, **{k: _with_defaults(v, filled.get(k, v)) for k, v in given.items()}}
-    if isinstance(given, list) and isinstance(valid, list) and len(given) == len(valid):
+    ordered = (list, tuple, deque)
+    if isinstance(given, ordered) and isinstance(valid, ordered) and len(given) == len(valid):
         return list(map(_with_defaults, given, valid))
-    return valid if isinstance(valid, Decimal) else given
+    whole = type(given) is float and type(valid) is int and given == valid
+    return valid if whole or isinstance(valid, Decimal) else given

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import re
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from hopguard.core.errors import ConfigurationError
+from hopguard.core.readings import MOST_READINGS, Readings
 
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\.\s*\w+|\w+""")
+_ARGUMENT = re.compile(r"\bargs\b(?:\.(\w+)\b(?!\s*\())?")  # with no name where all are read
+_WRONG_TYPES = "No matching overloads"  # how CEL refuses 2 * 1.5
+_EXACT = 2**53  # up to here, a float holds every whole number
 
 
 class Undecidable(Exception):
@@ -20,6 +24,11 @@ class Undecidable(Exception):
     def __init__(self, message: str, detail: str = "") -> None:
         super().__init__(message)
         self.detail = detail
+
+
+class Condition(NamedTuple):
+    program: Any
+    arguments: frozenset[str] | None  # the ones that it reads, or None if it may read any
 
 
 @cache
@@ -43,7 +52,7 @@ def _cel() -> tuple[Any, Any]:
 
 
 @lru_cache(maxsize=1024)
-def compile_condition(source: str) -> Any:
+def compile_condition(source: str) -> Condition:
     env, kind = _cel()
     if "\0" in source:
         raise ValueError("it holds a NUL character")
@@ -56,7 +65,8 @@ def compile_condition(source: str) -> Any:
         ) from None
     if program.return_type() not in (kind.BOOL, kind.DYN):
         raise ValueError(f"it gives {program.return_type()}, not true or false")
-    return program
+    names = frozenset(_ARGUMENT.findall(source))
+    return Condition(program, None if "" in names else names)
 
 
 def reads_tool_log(source: str) -> bool:
@@ -64,12 +74,45 @@ def reads_tool_log(source: str) -> bool:
     return any(token in ("ran", "started") for token in _TOKEN.findall(source))
 
 
-def holds(program: Any, variables: dict[str, Any]) -> bool:
-    try:
-        result = program.eval(data=variables).value()
-    except Exception as error:
-        raise Undecidable("its condition can't be evaluated", str(error)) from None
+def holds(condition: Condition, variables: dict[str, Any]) -> bool:
+    args = variables["args"]
+    if not isinstance(args, Readings):
+        return _decide(condition.program, variables)
+    answers = set()
+    for number, reading in enumerate(args.each(condition.arguments)):
+        answers.add(_decide(condition.program, {**variables, "args": reading}))
+        if len(answers) > 1 or number == MOST_READINGS:
+            raise Undecidable(
+                "its schema leaves open what the tool would get. Send each field that the "
+                "condition reads, and none that the schema lacks"
+            )
+    return answers.pop()
+
+
+def _decide(program: Any, variables: dict[str, Any]) -> bool:
+    result = _evaluate(program, variables)
+    # JSON has one kind of number and CEL has two, so `args.price * 1.2` fails on a price of 50.
+    for kind in (float, int):
+        if isinstance(result, str) and _WRONG_TYPES in result:
+            result = _evaluate(program, {**variables, "args": whole_as(kind, variables["args"])})
     if not isinstance(result, bool):
         # CEL returns an error as a value.
         raise Undecidable("its condition gave neither true nor false", str(result))
     return result
+
+
+def _evaluate(program: Any, variables: dict[str, Any]) -> Any:
+    try:
+        return program.eval(data=variables).value()
+    except Exception as error:
+        raise Undecidable("its condition can't be evaluated", str(error)) from None
+
+
+def whole_as(kind: type, value: Any) -> Any:
+    """Return a JSON value with each whole number in it as an int, or as a float."""
+    if isinstance(value, dict):
+        return {key: whole_as(kind, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [whole_as(kind, item) for item in value]
+    whole = type(value) in (int, float) and abs(value) <= _EXACT and value == int(value)
+    return kind(value) if whole else value
