@@ -1,6 +1,6 @@
 """`hopguard report` on files: OTLP from OpenTelemetry's own exporter, and Jaeger's own JSON."""
 
-import gzip
+import bz2
 import io
 import json
 import os
@@ -163,7 +163,7 @@ BAD = {
     "found no spans": b"",
     "line 1, column 1: not valid JSON": b"<html>",
     "line 2, column 18: not valid JSON": b'{"resourceSpans": []}\n{"resourceSpans":',
-    "Unpack it": gzip.compress(b"{}"),
+    "Unpack it": bz2.compress(b"{}"),
     'expected "resourceSpans"': b'{"name": "package"}',
     "expected an object": b"[1]",
     "wrong type": b'{"resourceSpans": 3}',

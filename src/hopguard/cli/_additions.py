@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from statistics import median_high
 
+from hopguard.cli._medians import median_high
 from hopguard.telemetry._chains.chain import Chain, Step
 
 
@@ -25,15 +25,40 @@ class Additions:
     unmeasured_missing: int  # those of them whose prompt lacked the user's words
 
 
-def additions(chains: list[Chain]) -> list[Additions]:
-    """Lists every observed agent, first those that would get the user's words."""
-    runs = defaultdict(list)
-    for chain in chains:
+class AdditionTally:
+    def __init__(self) -> None:
+        self.unknown = 0  # observed requests whose agents have no spans
+        self._counts: dict[str, Counter[str]] = defaultdict(Counter)
+        self._sizes: dict[str, Counter[int]] = defaultdict(Counter)
+
+    def add(self, chain: Chain) -> None:
+        if chain.request and chain.request.handoffs_only:
+            # The few agents that broke a rule do have spans, but would pass for all of them.
+            self.unknown += chain.request.observed
+            return
         for step in chain.steps("agent"):
             if _was_observed(step, chain):
-                runs[step.name].append(step)
-    found = [_of_agent(agent, steps) for agent, steps in runs.items()]
-    return sorted(found, key=lambda one: (-one.with_words, -one.total_characters, one.agent))
+                self._add_run(step)
+
+    def _add_run(self, step: Step) -> None:
+        counts = self._counts[step.name]
+        if step.would_add is None:
+            counts.update(unmeasured=1, missing=int(step.verbatim == "missing"))
+            return
+        withheld = step.verbatim == "withheld"
+        counts.update(runs=1, with_words=int(step.would_add_words), withheld=int(withheld))
+        # An attachment counts as the user's words, and has no characters.
+        if step.would_add or step.would_add_words:
+            self._sizes[step.name][step.would_add] += 1
+
+    def result(self) -> list[Additions] | None:
+        """Lists every observed agent, first those that would get the user's words."""
+        if self.unknown and not self._counts:
+            return None
+        found = [
+            _of_agent(name, counts, self._sizes[name]) for name, counts in self._counts.items()
+        ]
+        return sorted(found, key=lambda one: (-one.with_words, -one.total_characters, one.agent))
 
 
 def _was_observed(step: Step, chain: Chain) -> bool:
@@ -44,20 +69,16 @@ def _was_observed(step: Step, chain: Chain) -> bool:
     return step.verbatim == "missing" and not step.refused  # enforcing would have restored it
 
 
-def _of_agent(agent: str, steps: list[Step]) -> Additions:
-    measured = [step for step in steps if step.would_add is not None]
-    unmeasured = [step for step in steps if step.would_add is None]
-    # An attachment counts as the user's words, and has no characters.
-    sizes = [step.would_add or 0 for step in measured if step.would_add or step.would_add_words]
+def _of_agent(agent: str, counts: Counter[str], sizes: Counter[int]) -> Additions:
     return Additions(
         agent=agent,
-        runs=len(measured),
-        added=len(sizes),
-        with_words=sum(step.would_add_words for step in measured),
-        withheld=sum(step.verbatim == "withheld" for step in measured),
-        median_characters=median_high(sizes or [0]),
+        runs=counts["runs"],
+        added=sizes.total(),
+        with_words=counts["with_words"],
+        withheld=counts["withheld"],
+        median_characters=median_high(sizes),
         max_characters=max(sizes, default=0),
-        total_characters=sum(sizes),
-        unmeasured=len(unmeasured),
-        unmeasured_missing=sum(step.verbatim == "missing" for step in unmeasured),
+        total_characters=sum(size * runs for size, runs in sizes.items()),
+        unmeasured=counts["unmeasured"],
+        unmeasured_missing=counts["missing"],
     )

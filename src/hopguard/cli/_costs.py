@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from statistics import median_high
 
+from hopguard.cli._medians import median_high
 from hopguard.telemetry._chains.chain import Chain, Consumption
 
 
@@ -19,20 +19,27 @@ class Cost:
     max: dict[str, int]
 
 
-def costs(chains: list[Chain]) -> list[Cost]:
+class CostTally:
     """Leaves out the requests of an older hopguard, which counted nothing."""
-    groups = defaultdict(list)
-    for chain in chains:
+
+    def __init__(self) -> None:
+        self._amounts: dict[str, dict[str, Counter[int]]] = defaultdict(
+            lambda: {name: Counter() for name in Consumption._fields}
+        )
+
+    def add(self, chain: Chain) -> None:
         if chain.request and chain.request.spent is not None:
-            groups[chain.limit_hit].append(chain.request.spent)
-    return [_of_group(limit, spent) for limit, spent in sorted(groups.items())]
+            columns = self._amounts[chain.limit_hit].values()
+            for column, amount in zip(columns, chain.request.spent, strict=True):
+                column[amount] += 1
 
-
-def _of_group(limit: str, spent: list[Consumption]) -> Cost:
-    columns = dict(zip(Consumption._fields, zip(*spent, strict=True), strict=True))
-    return Cost(
-        limit=limit or None,
-        requests=len(spent),
-        median={name: median_high(values) for name, values in columns.items()},
-        max={name: max(values) for name, values in columns.items()},
-    )
+    def result(self) -> list[Cost]:
+        return [
+            Cost(
+                limit=limit or None,
+                requests=columns["tokens"].total(),
+                median={name: median_high(amounts) for name, amounts in columns.items()},
+                max={name: max(amounts) for name, amounts in columns.items()},
+            )
+            for limit, columns in sorted(self._amounts.items())
+        ]

@@ -1,42 +1,23 @@
-"""Reads spans from Jaeger's JSON and from OTLP JSON."""
+"""Reads spans from the JSON of Jaeger, Tempo and OTLP."""
 
 from __future__ import annotations
 
 import base64
-import json
-import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
 
+from hopguard.cli._documents import read_documents
 from hopguard.cli._errors import CommandError
 from hopguard.telemetry._chains.chain import Span, read_step
 
-_BLANK = re.compile(r"\s*")
 _OTHER_SIGNALS = {"resourceMetrics", "resourceLogs", "resourceProfiles"}
 
 
-def read_spans(
-    data: bytes, source: str, progress: Callable[[float], None] = lambda fraction: None
-) -> Iterator[Span]:
+def read_spans(file: BinaryIO, source: str, notes: list[str]) -> Iterator[Span]:
     """Reads one JSON document, or one after another as the OpenTelemetry Collector writes them."""
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise CommandError(
-            f"{source} is not UTF-8 text (byte {error.start}). Unpack it if it is compressed, "
-            "and export JSON, not protobuf."
-        ) from None
-    decoder = json.JSONDecoder()
-    end = 0
-    while (start := _skip_blank(text, end)) < len(text):
+    for line, document in read_documents(file, source, notes):
         try:
-            document, end = decoder.raw_decode(text, start)
             yield from _document(document)
-        except json.JSONDecodeError as error:
-            cause = error.msg.removesuffix(" at").removesuffix(" starting")
-            raise CommandError(
-                f"{source}, line {error.lineno}, column {error.colno}: not valid JSON ({cause})."
-            ) from None
         except (
             KeyError,
             TypeError,
@@ -45,17 +26,10 @@ def read_spans(
             OverflowError,
             RecursionError,
         ) as error:
-            line = text.count("\n", 0, start) + 1
             raise CommandError(
-                f"{source}, line {line}: not traces in Jaeger or OTLP JSON ({_cause(error)})."
+                f"{source}, line {line}: not traces in Jaeger, Tempo or OTLP JSON "
+                f"({_cause(error)})."
             ) from None
-        progress(end / len(text))
-
-
-def _skip_blank(text: str, position: int) -> int:
-    blank = _BLANK.match(text, position)
-    assert blank
-    return blank.end()
 
 
 def _cause(error: Exception) -> str:
@@ -75,7 +49,13 @@ def _document(document: Any) -> Iterator[Span]:
     elif "result" in document:  # how Jaeger's API wraps OTLP
         yield from _document(document["result"])
     elif "resourceSpans" in document:
-        yield from _otlp(document)
+        yield from _otlp(document["resourceSpans"])
+    elif "batches" in document:  # version 1 of Tempo's API, and Grafana's download
+        yield from _otlp(document["batches"])
+    elif "trace" in document:  # version 2
+        yield from _document(document["trace"] or {})
+    elif "traces" in document:
+        raise ValueError("it is a search's result. Fetch each trace by its ID")
     elif document.get("errors") and not document.get("data"):
         raise ValueError(f"it is an error from Jaeger: {document['errors'][0]['msg']}")
     elif document.get("error"):
@@ -85,7 +65,7 @@ def _document(document: Any) -> Iterator[Span]:
     elif "spans" in document:
         yield from map(_jaeger_span, document["spans"] or [])
     elif document and not _OTHER_SIGNALS & document.keys():
-        raise ValueError('expected "resourceSpans", "data" or "spans"')
+        raise ValueError('expected "resourceSpans", "batches", "data" or "spans"')
 
 
 def _jaeger_span(span: Mapping[str, Any]) -> Span:
@@ -116,9 +96,9 @@ def _scope_tag(tags: Mapping[str, object]) -> str:
     return str(tags.get("otel.scope.name") or tags.get("otel.library.name") or "")
 
 
-def _otlp(document: Mapping[str, Any]) -> Iterator[Span]:
+def _otlp(resources: list[Any] | None) -> Iterator[Span]:
     # Jaeger 1 answers in an early OTLP, where a scope was called an instrumentation library.
-    for resource in document["resourceSpans"] or []:
+    for resource in resources or []:
         for group in resource.get("scopeSpans") or resource.get("instrumentationLibrarySpans", []):
             scope = group.get("scope") or group.get("instrumentationLibrary") or {}
             for span in group.get("spans") or []:

@@ -6,6 +6,7 @@ Version 3 of the API is the documented one, and both Jaeger 1 and Jaeger 2 serve
 from __future__ import annotations
 
 import base64
+import io
 import json
 import re
 import urllib.request
@@ -94,7 +95,8 @@ class Jaeger:
             ) from None
 
     def _traces(self, path: str, query: dict[str, str]) -> Iterator[Span]:
-        return read_spans(self._get(path, query), f"the answer from {self.address}")
+        answer = io.BytesIO(self._get(path, query))
+        return read_spans(answer, f"the answer from {self.address}", self.notes)
 
     def _get(self, path: str, query: dict[str, str]) -> bytes:
         try:

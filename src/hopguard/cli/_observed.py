@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass
 
 from hopguard.telemetry._chains.chain import TOOL_RULES, Chain
@@ -23,17 +23,23 @@ class WouldStop:
     blocked_calls: int  # these end no request
 
 
-def would_stop(chains: list[Chain]) -> WouldStop:
-    observed = stopped = blocked = 0
-    endings = defaultdict(list)
-    for chain in chains:
+class StopTally:
+    def __init__(self) -> None:
+        self._observed = self._stopped = self._blocked = 0
+        self._requests: Counter[str] = Counter()
+        self._finished: Counter[str] = Counter()
+
+    def add(self, chain: Chain) -> None:
         broken = [step.violation for step in chain.violations if step.outcome == "observed"]
         stops = set(broken).difference(TOOL_RULES)
-        observed += bool(broken or (chain.request and chain.request.observed))
-        stopped += bool(stops)
-        blocked += sum(rule in TOOL_RULES for rule in broken)
-        for rule in stops:
-            endings[rule].append(chain.outcome)
-    rules = [RuleStops(rule, len(ends), ends.count("finished")) for rule, ends in endings.items()]
-    rules.sort(key=lambda one: (-one.requests, one.rule))
-    return WouldStop(observed, stopped, rules, blocked)
+        self._observed += bool(broken or (chain.request and chain.request.observed))
+        self._stopped += bool(stops)
+        self._blocked += sum(rule in TOOL_RULES for rule in broken)
+        self._requests.update(stops)
+        if chain.outcome == "finished":
+            self._finished.update(stops)
+
+    def result(self) -> WouldStop:
+        rules = [RuleStops(rule, n, self._finished[rule]) for rule, n in self._requests.items()]
+        rules.sort(key=lambda one: (-one.requests, one.rule))
+        return WouldStop(self._observed, self._stopped, rules, self._blocked)

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import re
+import sqlite3
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
+from textwrap import indent
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from hopguard.cli._archive import Archive
 from hopguard.cli._errors import CommandError
 from hopguard.cli._formats import read_spans
 from hopguard.cli._jaeger import Jaeger
-from hopguard.cli._summary import by_guard, is_healthy, summarise
+from hopguard.cli._summary import Summary, Tally, is_healthy
 from hopguard.cli._tables import print_report
 from hopguard.telemetry._chains.chain import Chain, Span
 from hopguard.telemetry._chains.drawing import console, counted
-from hopguard.telemetry._chains.forest import assemble
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -33,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="a Jaeger URL, a Jaeger or OTLP JSON file, or - for standard input",
+        help="a Jaeger URL; a Jaeger, Tempo or OTLP JSON file, which may be gzipped; "
+        "or - for standard input",
     )
     add("--json", action="store_true", help="print everything as JSON")
     add("--guard", metavar="NAME", help="only this guard's requests")
@@ -51,29 +54,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    try:
+        with closing(Archive()) as archive:
+            _report(args, archive)
+        return 0
+    except sqlite3.Error as error:
+        cause = f"cannot use a temporary file ({error}). Set TMPDIR to a folder with more room."
+    except MemoryError:
+        cause = (
+            "ran out of memory. Each JSON document and each trace has to fit in it: export one "
+            "object to a line, as the Collector does, or allow more memory."
+        )
+    raise CommandError(cause)  # out here, where the traceback no longer holds the memory
+
+
+def _report(args: argparse.Namespace, archive: Archive) -> None:
     notes: list[str] = []
-    spans: list[Span] = []
-    with _progress(len(args.sources)) as update:
+    with _progress(len(args.sources) + 1) as update:
         for done, source in enumerate(args.sources):
-            spans += _read(source, args, notes, partial(update, done))
-        guards = by_guard(assemble(spans))
+            archive.add(_read(source, args, notes, partial(update, done)))
+        update(len(args.sources), 0)
+        tallies = _sum_up(archive, listed=args.json)
+    guards = sorted(tallies)
     if not guards:
-        raise CommandError(_nothing_found(args, len(spans)))
+        raise CommandError(" ".join([_nothing_found(args, archive.spans), *notes]))
     if args.guard is not None:
         if args.guard not in guards:
             raise CommandError(f"no guard is called {args.guard!r}. Found: {', '.join(guards)}.")
-        guards = {args.guard: guards[args.guard]}
-
+        guards = [args.guard]
+    summaries = [tallies[guard].result() for guard in guards]
     if args.json:
-        summaries = [
-            {**asdict(summarise(guard, chains)), "chains": [_as_data(chain) for chain in chains]}
-            for guard, chains in guards.items()
-        ]
-        json.dump({"guards": summaries, "notes": notes}, sys.stdout, indent=2)
-        print()
+        sys.stdout.writelines(_as_json(summaries, archive, notes))
     else:
-        print_report(console(), guards, notes, args.chains)
-    return 0
+        print_report(console(), summaries, archive, notes, args.chains)
+
+
+def _sum_up(archive: Archive, listed: bool) -> dict[str, Tally]:
+    tallies: dict[str, Tally] = {}
+    for chains in archive.traces():
+        for number, chain in enumerate(chains):
+            if chain.guard not in tallies:
+                tallies[chain.guard] = Tally(chain.guard)
+            tallies[chain.guard].add(chain)
+            archive.remember(chain, number, json.dumps(_as_data(chain)) if listed else "")
+    return tallies
+
+
+def _as_json(summaries: list[Summary], archive: Archive, notes: list[str]) -> Iterator[str]:
+    """In pieces, since there may be millions of chains. Each of those takes one line."""
+    yield '{\n  "guards": ['
+    for number, summary in enumerate(summaries):
+        figures = json.dumps(asdict(summary), indent=2).removesuffix("\n}")
+        yield ("," if number else "") + indent(f'\n{figures},\n  "chains": [', "    ")
+        for count, listing in enumerate(archive.listings(summary.guard)):
+            yield f"{',' if count else ''}\n        {listing}"
+        yield "\n      ]\n    }"
+    yield f'\n  ],\n  "notes": {json.dumps(notes)}\n}}\n'
 
 
 def _is_url(source: str) -> bool:
@@ -89,15 +125,20 @@ def _read(
             services=args.service, since=args.since, limit=args.limit, progress=progress
         )
         notes += jaeger.notes
-    elif source == "-":
-        yield from read_spans(sys.stdin.buffer.read(), "standard input", progress)
-    else:
-        try:
-            data = Path(source).read_bytes()
-        except OSError as error:
-            hint = " A Jaeger URL starts with http://." if re.search(r":\d+", source) else ""
-            raise CommandError(f"cannot read {source}: {error.strerror}.{hint}") from None
-        yield from read_spans(data, source, progress)
+        return
+    try:
+        if source == "-":
+            yield from read_spans(sys.stdin.buffer, "standard input", notes)
+            return
+        with open(source, "rb") as file:
+            size = os.fstat(file.fileno()).st_size if file.seekable() else 0
+            for number, span in enumerate(read_spans(file, source, notes)):
+                if size and number % 1000 == 0:
+                    progress(min(file.tell() / size, 1))
+                yield span
+    except OSError as error:
+        hint = " A Jaeger URL starts with http://." if re.search(r":\d+", source) else ""
+        raise CommandError(f"cannot read {source}: {error.strerror}.{hint}") from None
 
 
 @contextmanager

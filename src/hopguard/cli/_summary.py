@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
+from typing import TypeVar
 
-from hopguard.cli._additions import Additions, additions
-from hopguard.cli._costs import Cost, costs
-from hopguard.cli._observed import WouldStop, would_stop
-from hopguard.telemetry._chains.chain import TOOL_RULES, Chain, Step
+from hopguard.cli._additions import Additions, AdditionTally
+from hopguard.cli._costs import Cost, CostTally
+from hopguard.cli._observed import StopTally, WouldStop
+from hopguard.telemetry._chains.chain import GUARD_ERRORS, TOOL_RULES, Chain, Step
+
+K = TypeVar("K")
+_ViolationKey = tuple[str, str, str, str, tuple[str, ...], str]
 
 
 @dataclass(frozen=True)
@@ -58,17 +62,12 @@ class Summary:
     violations: list[ViolationCount]
     spread: list[Spread]
     advice: Advice
-    would_add: list[Additions]
+    would_add: list[Additions] | None  # None if no observed request says
+    would_add_unknown: int  # observed requests that don't
     would_stop: WouldStop
     costs: list[Cost]
     separate: dict[str, int]  # runs that didn't join the request around them, by first agent
-
-
-def by_guard(chains: list[Chain]) -> dict[str, list[Chain]]:
-    groups = defaultdict(list)
-    for chain in chains:
-        groups[chain.guard].append(chain)
-    return dict(sorted(groups.items()))
+    handoffs_only: int  # requests traced under spans="handoffs"
 
 
 def is_healthy(chain: Chain) -> bool:
@@ -78,7 +77,17 @@ def is_healthy(chain: Chain) -> bool:
     make one unhealthy, unless it went round in circles: the limit is the guess that the report is
     there to correct.
     """
-    return chain.outcome == "finished" and all(_is_harmless(s, chain) for s in chain.violations)
+    if chain.outcome != "finished" or _last_agent_failed(chain):
+        return False
+    return all(_is_harmless(step, chain) for step in chain.violations)
+
+
+def _last_agent_failed(chain: Chain) -> bool:
+    """The app may catch an agent's error inside the request, which then looks finished."""
+    if chain.request and chain.request.handoffs_only:
+        return False  # the last agent that has a span may not be the last that ran
+    agents = [step for level, step in chain.outline if level == 0 and step.kind == "agent"]
+    return bool(agents) and agents[-1].failed and agents[-1].error not in GUARD_ERRORS
 
 
 def _is_harmless(step: Step, chain: Chain) -> bool:
@@ -102,74 +111,97 @@ def repeats(chain: Chain) -> bool:
     return False
 
 
-def summarise(guard: str, chains: list[Chain]) -> Summary:
-    depths = Counter((c.request.depth, is_healthy(c)) for c in chains if c.request)
-    return Summary(
-        guard=guard,
-        requests=sum(depths.values()),
-        healthy=sum(count for (_, healthy), count in depths.items() if healthy),
-        outcomes=dict(Counter[str](chain.outcome for chain in chains).most_common()),
-        edges=_edges(chains),
-        violations=_violations(chains),
-        spread=[
-            Spread(depth, depths[depth, True], depths[depth, False])
-            for depth in sorted({depth for depth, _ in depths})
-        ],
-        advice=_advice(chains),
-        would_add=additions(chains),
-        would_stop=would_stop(chains),
-        costs=costs(chains),
-        separate=_separate(chains),
-    )
+class Tally:
+    """Sums up one guard's chains, in any order, and keeps none of them."""
 
+    def __init__(self, guard: str) -> None:
+        self._guard = guard
+        self._outcomes: Counter[str] = Counter()
+        self._depths: Counter[tuple[int, bool]] = Counter()
+        self._edges: Counter[tuple[str, str]] = Counter()
+        self._violations: Counter[_ViolationKey] = Counter()
+        self._latest: dict[_ViolationKey, tuple[int, str]] = {}
+        self._separate: Counter[str] = Counter()
+        self._handoffs_only = 0
+        self._advice = _AdviceTally()
+        self._additions = AdditionTally()
+        self._stops = StopTally()
+        self._costs = CostTally()
 
-def _separate(chains: list[Chain]) -> dict[str, int]:
-    apart = (chain.steps("agent") for chain in chains if chain.request and chain.request.separate)
-    return dict(Counter(agents[0].name for agents in apart if agents).most_common())
-
-
-def _edges(chains: list[Chain]) -> list[Edge]:
-    taken = Counter(
-        (step.agent, step.name)
-        for chain in chains
-        for step in chain.steps("handoff")
-        if not step.refused and not step.failed
-    )
-    edges = [Edge(sender, receiver, count) for (sender, receiver), count in taken.items()]
-    return sorted(edges, key=lambda edge: (-edge.count, edge.sender, edge.receiver))
-
-
-def _violations(chains: list[Chain]) -> list[ViolationCount]:
-    traces = defaultdict(list)
-    for chain in chains:
+    def add(self, chain: Chain) -> None:
+        self._outcomes[chain.outcome] += 1
+        if request := chain.request:
+            self._depths[request.depth, is_healthy(chain)] += 1
+            self._handoffs_only += request.handoffs_only
+            if request.separate and chain.first_agent:
+                self._separate[chain.first_agent] += 1
+        taken = (step for step in chain.steps("handoff") if not step.refused and not step.failed)
+        self._edges.update((step.agent, step.name) for step in taken)
         for step in chain.violations:
             mode = "observe" if step.observed else "enforce"
             target = step.name if step.kind in ("handoff", "tool") else ""
             key = step.violation, mode, step.agent, target, step.constraints, step.outcome
-            traces[key].append(chain.trace_id)
-    counts = [ViolationCount(*key, len(ids), ids[-1]) for key, ids in sorted(traces.items())]
-    return sorted(counts, key=lambda violation: -violation.count)
+            self._violations[key] += 1
+            seen = chain.start, chain.trace_id
+            self._latest[key] = max(seen, self._latest.get(key, seen))
+        for part in (self._advice, self._additions, self._stops, self._costs):
+            part.add(chain)
+
+    def result(self) -> Summary:
+        depths = self._depths
+        return Summary(
+            guard=self._guard,
+            requests=depths.total(),
+            healthy=sum(count for (_, healthy), count in depths.items() if healthy),
+            outcomes=dict(_commonest(self._outcomes)),
+            edges=[Edge(*edge, count) for edge, count in _commonest(self._edges)],
+            violations=[
+                ViolationCount(*key, count, self._latest[key][1])
+                for key, count in _commonest(self._violations)
+            ],
+            spread=[
+                Spread(depth, depths[depth, True], depths[depth, False])
+                for depth in sorted({depth for depth, _ in depths})
+            ],
+            advice=self._advice.result(),
+            would_add=self._additions.result(),
+            would_add_unknown=self._additions.unknown,
+            would_stop=self._stops.result(),
+            costs=self._costs.result(),
+            separate=dict(_commonest(self._separate)),
+            handoffs_only=self._handoffs_only,
+        )
 
 
-def _advice(chains: list[Chain]) -> Advice:
-    healthy = [c.request for c in chains if c.request and is_healthy(c)]
-    straight = [c.request for c in chains if c.request and is_healthy(c) and not repeats(c)]
-    # With corrections, one request may run into the limit several times.
-    firsts = (
-        (c, next((s for s in c.violations if s.violation == "hop_limit"), None)) for c in chains
-    )
-    limited = [(chain, step) for chain, step in firsts if step]
-    return Advice(
-        max_hops=max((request.depth for request in healthy), default=None),
-        max_total_hops=max((request.hops for request in healthy), default=None),
-        max_hops_without_repeats=max((request.depth for request in straight), default=None),
-        cut_short=sum(
-            (step.refused or chain.outcome in ("stopped", "last_answer"))
-            and not (step.ping_pong or repeats(chain))
-            for chain, step in limited
-        ),
-        finished_loops=sum(
-            step.observed and repeats(chain) and chain.outcome == "finished"
-            for chain, step in limited
-        ),
-    )
+def _commonest(counts: Counter[K]) -> list[tuple[K, int]]:
+    return sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))
+
+
+class _AdviceTally:
+    def __init__(self) -> None:
+        self._depths: set[int] = set()
+        self._totals: set[int] = set()
+        self._straight: set[int] = set()
+        self._cut_short = self._finished_loops = 0
+
+    def add(self, chain: Chain) -> None:
+        loops = repeats(chain)
+        if chain.request and is_healthy(chain):
+            self._depths.add(chain.request.depth)
+            self._totals.add(chain.request.hops)
+            if not loops:
+                self._straight.add(chain.request.depth)
+        # With corrections, one request may run into the limit several times.
+        if step := next((s for s in chain.violations if s.violation == "hop_limit"), None):
+            stopped = step.refused or chain.outcome in ("stopped", "last_answer")
+            self._cut_short += stopped and not (step.ping_pong or loops)
+            self._finished_loops += step.observed and loops and chain.outcome == "finished"
+
+    def result(self) -> Advice:
+        return Advice(
+            max_hops=max(self._depths, default=None),
+            max_total_hops=max(self._totals, default=None),
+            max_hops_without_repeats=max(self._straight, default=None),
+            cut_short=self._cut_short,
+            finished_loops=self._finished_loops,
+        )

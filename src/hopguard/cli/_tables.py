@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from hopguard.cli._additions import Additions
+from hopguard.cli._archive import Archive
 from hopguard.cli._observed import WouldStop
-from hopguard.cli._summary import Summary, summarise
+from hopguard.cli._summary import Summary
 from hopguard.core.corrections import ANSWERABLE
-from hopguard.telemetry._chains.chain import Chain
 from hopguard.telemetry._chains.drawing import LONGEST_TEXT, counted, draw, printable, show, shown
 
 MOST_ROWS = 15
@@ -24,15 +24,14 @@ _CORRECTABLE = (*ANSWERABLE, "unknown_receiver", "route_refused", "invalid_input
 
 
 def print_report(
-    out: Console, guards: dict[str, list[Chain]], notes: list[str], most_chains: int
+    out: Console, summaries: list[Summary], archive: Archive, notes: list[str], most_chains: int
 ) -> None:
-    for number, (guard, chains) in enumerate(guards.items()):
-        summary = summarise(guard, chains)
+    for number, summary in enumerate(summaries):
         if number:
             out.print()
         out.print(_headline(summary))
         sections = {
-            "Chains": _chains(chains, most_chains),
+            "Chains": _chains(archive, summary.guard, most_chains),
             "Busiest edges": _edges(summary),
             "Violations": _violations(summary),
             "Hops per request, as max_hops counts them": _spread(summary),
@@ -40,7 +39,8 @@ def print_report(
             "Runs that became separate requests": _separate(summary.separate),
             "What one request used: median (max)": _costs(summary),
             "What enforcing would stop": _stops(summary.would_stop),
-            "What enforcing would add to prompts": _additions(summary.would_add),
+            "What enforcing would add to prompts": _additions(summary.would_add or []),
+            "What these traces can't tell": _unknowns(summary),
         }
         for title, section in sections.items():
             if parts := list(section):
@@ -58,19 +58,16 @@ def _headline(summary: Summary) -> Text:
     return shown(f"Guard {summary.guard}: {total} ({outcomes})", "bold")
 
 
-def _chains(chains: list[Chain], most: int) -> Iterator[RenderableType]:
+def _chains(archive: Archive, guard: str, most: int) -> Iterator[RenderableType]:
     """Draws each shape once: those with a violation first, then the commonest."""
-    shapes = defaultdict(list)
-    for chain in chains:
-        shapes[chain.path, chain.outcome, tuple(chain.violations)].append(chain)
-    groups = sorted(shapes.values(), key=lambda same: (not same[0].violations, -len(same)))
-    for number, same in enumerate(groups[:most]):
+    shapes = archive.count_shapes(guard)
+    for number, (alike, latest) in enumerate(islice(archive.shapes(guard), min(most, shapes))):
         if number:
             yield Text()
-        yield shown(f"{len(same):,} like this; latest trace {same[-1].trace_id}", "dim")
-        yield draw(same[-1], ends=STEPS_AT_EACH_END)
-    if 0 < most < len(groups):
-        yield Text(f"... and {len(groups) - most:,} more: raise --chains.", "dim")
+        yield shown(f"{alike:,} like this; latest trace {latest.trace_id}", "dim")
+        yield draw(latest, ends=STEPS_AT_EACH_END)
+    if 0 < most < shapes:
+        yield Text(f"... and {shapes - most:,} more: raise --chains.", "dim")
 
 
 def _table(**columns: bool) -> Table:
@@ -218,6 +215,22 @@ def _additions(agents: list[Additions]) -> Iterator[RenderableType]:
         yield Text("In those runs, these agents lacked the user's words, and so may get them:")
         yield from (shown(f"  {agent}", "yellow") for agent in lacking[:MOST_ROWS])
         yield from _rest(len(lacking))
+
+
+def _unknowns(summary: Summary) -> Iterator[Text]:
+    if summary.handoffs_only:
+        yield Text(
+            f'Under spans="handoffs" ({counted(summary.handoffs_only, "request")}), an agent or a '
+            "tool has a span only if it broke a rule. The others are not drawn, and an error that "
+            "your app caught inside the request is not seen."
+        )
+    if summary.would_add_unknown:
+        yield Text(
+            f"For {counted(summary.would_add_unknown, 'observed request')}, it is not known what "
+            "enforcing would add to prompts, or which agents would get the user's words. Observe "
+            'with spans="all" before you enforce.',
+            "bold yellow",
+        )
 
 
 def _additions_table(agents: list[Additions]) -> Table:

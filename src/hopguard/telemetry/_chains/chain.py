@@ -65,6 +65,7 @@ class Step:
     spent: Consumption | None = field(default=None, compare=False)  # None if the span doesn't say
     last_answer: bool = False
     separate: bool = False
+    handoffs_only: bool = False  # an agent or a tool has a span only if it broke a rule
 
     @property
     def refused(self) -> bool:
@@ -106,8 +107,16 @@ class Chain:
     def path(self) -> str:
         if self.request:
             return self.request.path
-        furthest = max(self.steps("agent"), key=lambda step: step.hop or 0, default=None)
+        steps = self.steps("agent") + [s for s in self.steps("handoff") if not s.refused]
+        furthest = max(steps, key=lambda step: step.hop or 0, default=None)
         return furthest.path if furthest else ""
+
+    @property
+    def first_agent(self) -> str:
+        if self.request and self.request.handoffs_only:
+            senders = (step.agent for step in self.steps("handoff"))
+            return next(senders, self.path.partition(" > ")[0])
+        return next((step.name for step in self.steps("agent")), "")
 
     @property
     def violations(self) -> list[Step]:
@@ -186,7 +195,7 @@ def read_step(scope: str, attributes: Mapping[str, object], failed: bool) -> Ste
         outcome=(text(names.OUTCOME) or usual) if rule else "",
         constraints=tuple(filter(None, text(names.CONSTRAINT).split(","))),
         observed=observed,
-        failed=failed,
+        failed=failed or names.ERROR_TYPE in attributes,  # a lent span's owner may reset its status
         error=text(names.ERROR_TYPE),
         path=text(names.PATH),
         hops=count(names.TOTAL_HOPS),
@@ -194,4 +203,5 @@ def read_step(scope: str, attributes: Mapping[str, object], failed: bool) -> Ste
         spent=Consumption(*map(count, used)) if names.TOOL_CALLS in attributes else None,
         last_answer=flag(names.LAST_ANSWER),
         separate=flag(names.SEPARATE),
+        handoffs_only=text(names.SPANS) == "handoffs",
     )

@@ -73,6 +73,8 @@ def draw(chain: Chain, *, ends: int | None = None) -> Tree:
             continue
         level, step = row
         label = _words(_describe(step))
+        if level == 0 and step.kind != "agent" and step.agent:  # its agent has no span
+            label = Text.assemble(shown(step.agent, "bold cyan"), " ", label)
         if times > 1:
             label.append(f"  x{times}", "dim")
         level = min(level, DEEPEST_LEVEL)
@@ -124,6 +126,8 @@ def _headline(chain: Chain) -> Text:
             yield _verdict(chain.request)
         if chain.request and chain.request.separate:
             yield Text("separate request", "dim")
+        if chain.request and chain.request.handoffs_only:
+            yield Text("handoffs only", "dim")
 
     return _words(parts())
 

@@ -41,7 +41,7 @@ class ChainExporter(SpanExporter):
 
     def shutdown(self) -> None:
         """Draws the requests that never ended."""
-        self._draw([c for c in self._collector.drain() if c.violations or c.steps("agent")])
+        self._draw([chain for chain in self._collector.drain() if chain.violations or chain.path])
 
     def _draw(self, chains: list[Chain]) -> SpanExportResult:
         try:
