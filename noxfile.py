@@ -43,12 +43,17 @@ def pytest(session, *arguments, servers=False):
     session.run("pytest", "-q", *arguments, *session.posargs, env=env)
 
 
+def install_pinned(session, pins, extras, *more):
+    """Install what the file ``pins`` names, and all else as it was on that file's date."""
+    (date,) = re.findall(r"^# As of (\S+)$", Path(pins).read_text("utf-8"), re.MULTILINE)
+    session.install("--exclude-newer", date, "-r", pins)
+    install(session, extras, "-r", pins, *more)
+
+
 def install_framework(session, name, release, *more):
-    """Install the pinned ``release``, "floor" or "newest", and all else as it was on its date."""
-    pins = Path(f"tests/frameworks/{name}/{release}.txt")
-    (date,) = re.findall(r"^# As of (\S+)$", pins.read_text("utf-8"), re.MULTILINE)
-    session.install("--exclude-newer", date, "-r", str(pins))
-    install(session, f"{FRAMEWORKS[name]},cel", "-r", str(pins), *more)
+    """``release`` is "floor" or "newest"."""
+    pins = f"tests/frameworks/{name}/{release}.txt"
+    install_pinned(session, pins, f"{FRAMEWORKS[name]},cel", *more)
 
 
 @nox.session(python=PYTHON)
@@ -133,9 +138,17 @@ def latest(session, name):
 
 @nox.session(python=PYTHON)
 def observability(session):
-    """Real Jaeger, Chromium, rotel, Prometheus and Alertmanager."""
-    install(session, "otlp,zipkin,prometheus", "rotel", "playwright", "psutil", "pyyaml")
+    """Real Jaeger, Chromium, rotel, Prometheus and Alertmanager, and how app servers exit."""
+    servers = "rotel", "celery", "gunicorn", "uvicorn"
+    install(session, "otlp,zipkin,prometheus,remote", *servers, "playwright", "psutil", "pyyaml")
     pytest(session, "tests/observability", "tests/cli/test_report_jaeger.py", servers=True)
+
+
+@nox.session(python=PYTHON, venv_backend="uv")
+def tracers(session):
+    """Beside OpenInference, OpenLLMetry, Langfuse and logfire."""
+    install_pinned(session, "tests/tracers/requirements.txt", "openai-agents")
+    pytest(session, "tests/tracers")
 
 
 @nox.session(python=PYTHON)

@@ -146,6 +146,14 @@ def test_content_stays_out_by_default(telemetry, caplog, monkeypatch, setting):
     assert "SECRET" not in recorded and "on_handoff failed with ValueError" in recorded
 
 
+@pytest.mark.parametrize("setting", ["true", "SPANS_ONLY"])
+def test_an_unknown_capture_setting_is_warned_of_once(telemetry, caplog, monkeypatch, setting):
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", setting)
+    recorded = leak_everywhere(telemetry, caplog)
+    assert "SECRET" not in recorded
+    assert recorded.count(f"CAPTURE_MESSAGE_CONTENT is {setting!r}") == 1
+
+
 @pytest.mark.parametrize("setting", ["SPAN_ONLY", "span_and_event"])
 def test_content_is_recorded_on_request(telemetry, caplog, monkeypatch, setting):
     monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", setting)

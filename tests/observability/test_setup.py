@@ -62,6 +62,82 @@ def test_the_environment_picks_the_exporters():
     assert A_SPAN not in out
 
 
+@pytest.mark.parametrize(
+    ("variables", "path"),
+    [
+        ({"OTEL_TRACES_EXPORTER": "otlp_proto_http"}, "/v1/traces"),
+        ({"OTEL_TRACES_EXPORTER": "zipkin_json"}, "/zipkin"),
+        ({"OTEL_METRICS_EXPORTER": "otlp_proto_http"}, "/v1/metrics"),
+    ],
+)
+def test_the_sdks_own_exporter_names_work(variables, path):
+    with servers.inbox() as (url, posts):
+        run(
+            'setup("shop", traces="none", metrics="none"); serve("healthy", "support")',
+            OTEL_EXPORTER_OTLP_ENDPOINT=url,
+            OTEL_EXPORTER_ZIPKIN_ENDPOINT=f"{url}/zipkin",
+            **variables,
+        )
+    assert {posted for posted, _ in posts} == {path}
+
+
+VENDOR = """
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter as Spans
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+
+class Reader(InMemoryMetricReader):
+    def shutdown(self, **_):
+        print(self.get_metrics_data().to_json())
+
+class Ids(RandomIdGenerator):
+    def generate_trace_id(self):
+        return 0xABCDEF
+
+def sampler(argument):
+    print("sampling", argument)
+    return ALWAYS_ON
+"""
+VENDOR_POINTS = """
+[opentelemetry_traces_exporter]
+Vendor = vendor:Spans
+[opentelemetry_metrics_exporter]
+vendor = vendor:Reader
+[opentelemetry_id_generator]
+vendor = vendor:Ids
+[opentelemetry_traces_sampler]
+vendor = vendor:sampler
+"""
+
+
+def test_another_packages_parts_are_found_by_name(tmp_path):
+    (tmp_path / "vendor.py").write_text(VENDOR)
+    (info := tmp_path / "vendor-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: vendor\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(VENDOR_POINTS)
+    done = run(
+        f"import sys; sys.path.append({str(tmp_path)!r})",
+        'setup("shop", traces="Vendor"); serve("loop", "support")',
+        OTEL_METRICS_EXPORTER="vendor",
+        OTEL_PYTHON_ID_GENERATOR="vendor",
+        OTEL_TRACES_SAMPLER="vendor",
+        OTEL_TRACES_SAMPLER_ARG="some",
+    )
+    for expected in (A_SPAN, A_METRIC, f"0x{0xABCDEF:032x}", "sampling some"):
+        assert expected in done.stdout
+
+
+def test_the_sdks_own_sampler_gets_its_rate():
+    out = run(CONSOLE, OTEL_TRACES_SAMPLER="traceidratio", OTEL_TRACES_SAMPLER_ARG="0").stdout
+    assert A_METRIC in out
+    assert A_SPAN not in out
+
+
+def test_the_exporter_of_an_apps_own_provider_is_not_ours_to_check():
+    assert A_METRIC in run(OWN_TRACING, CONSOLE, OTEL_TRACES_EXPORTER="theirs").stdout
+
+
 def test_a_disabled_sdk_exports_nothing_and_opens_no_port():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = run(
@@ -151,6 +227,7 @@ def test_splitting_services_leaves_other_exporters_alone():
         ('setup("")', {}, "service_name must be a name"),
         ('setup("shop", traces="jaeger")', {}, "traces is 'jaeger'; use one of otlp, zipkin"),
         ('setup("shop")', {"OTEL_METRICS_EXPORTER": "statsd"}, "OTEL_METRICS_EXPORTER is 'statsd'"),
+        ('setup("shop")', {"OTEL_PYTHON_ID_GENERATOR": "xray"}, "ID_GENERATOR is 'xray'"),
         ('setup("shop")', {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, "http/protobuf or grpc"),
         (
             'setup("shop", metrics="prometheus")',

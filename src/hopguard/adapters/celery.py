@@ -19,6 +19,7 @@ from hopguard._runtime.context import open_scope
 from hopguard.adapters._kit.spec import Adapter, made_by
 from hopguard.adapters._kit.transport import Admission, TurnedAway, claim, extend
 from hopguard.core.errors import ConfigurationError, violation_in
+from hopguard.telemetry._control_flow import declare_control_flow
 
 _HOUSEKEEPING = "celery.backend_cleanup"  # celery beat sends it, from no request
 
@@ -27,11 +28,13 @@ def attach(
     app: Any, guard: Guard, *, require_envelope: bool = False, max_age: float = 86400
 ) -> Any:
     from celery import Celery
+    from celery.exceptions import Ignore
 
     if not isinstance(app, Celery):
         raise ConfigurationError("Instrument the Celery app, which covers all of its tasks.")
     courier = _Courier(app, Admission(guard, require_envelope=require_envelope, max_age=max_age))
     claim(app, guard)
+    declare_control_flow(Ignore)  # which `Task.replace` raises
 
     class GuardedTask:
         def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -89,11 +89,14 @@ def finish() -> None:
 
 
 def _destinations(provider: object) -> list[Any]:
+    """Return what to flush. The SDK has no public list of a provider's processors or readers."""
+    if processors := getattr(provider, "_active_span_processor", None):
+        # An older SDK's own flush stops at the first processor that doesn't define one.
+        return list(getattr(processors, "_span_processors", [processors]))
     if consumer := getattr(provider, "_measurement_consumer", None):
         from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
         # Flushing a reader that is scraped would put each series into the next scrape twice.
-        # The SDK has no public list of a provider's readers.
         readers = consumer._reader_storages
         return [reader for reader in readers if isinstance(reader, PeriodicExportingMetricReader)]
     return [provider] if hasattr(provider, "force_flush") else []

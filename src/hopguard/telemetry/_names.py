@@ -43,7 +43,7 @@ DEPTH = "hopguard.depth"  # workflow span: the most that counted against max_hop
 LAST_ANSWER = "hopguard.last_answer"  # workflow span: it ended in fallback_message; only when true
 # Workflow span: the request ended early, though not in an error. Each is set only when true.
 CANCELLED = "hopguard.cancelled"  # by a cancellation, a dropped stream or an interrupt signal
-PAUSED = "hopguard.paused"  # by one of a framework's control-flow exceptions
+PAUSED = "hopguard.paused"  # by a framework's pause, or another of its control-flow exceptions
 # Workflow span: a run in another task that did not join the request around it. Set only when true.
 SEPARATE = "hopguard.separate"
 

@@ -111,6 +111,11 @@ class RequestRecorder:
         if self.workflow is not None:
             self.workflow.set(names.SEPARATE, True)
 
+    def mark_paused(self) -> None:
+        """A framework's run has returned to wait for a person, and raised nothing."""
+        if self.workflow is not None:
+            self.workflow.set(names.PAUSED, True)
+
     def close(self, error: BaseException | None, answered: bool = False) -> None:
         ledger = self._ledger
         if handle := self.workflow:
