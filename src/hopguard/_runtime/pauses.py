@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Hashable, Iterable
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from hopguard.core.constraints import Rule
 from hopguard.core.errors import EnvelopeRejected
@@ -74,6 +74,7 @@ class Pause(NamedTuple):
     edits: dict[bytes | None, str]  # the app's, by a hash of each original
     withheld_from: frozenset[str]
     tallies: Data
+    note: Any  # the adapter's own, as JSON data
 
     def save(self) -> Data:
         return {
@@ -92,6 +93,7 @@ class Pause(NamedTuple):
             {bytes.fromhex(key): text for key, text in data["edits"].items()},
             frozenset(data["withheld_from"]),
             data["tallies"],
+            data["note"],
         )
 
 
@@ -110,11 +112,20 @@ class PauseStore:
 
     def __init__(self) -> None:
         # A run that joined a request may be resumed with its own words, with the request's, or
-        # with those as redacted or edited, which an app may store. The first has precedence.
-        self._by_words: list[Recent[Pause]] = [new_store() for _ in range(3)]
+        # with those as redacted or edited, which an app may store, or with whatever the
+        # framework's own state has in their place. The first has precedence.
+        self._by_words: list[Recent[Pause]] = [new_store() for _ in range(4)]
 
     def keep(
-        self, ledger: Ledger, key: Hashable, text: str, agents: list[PausedAgent], repeats: Repeats
+        self,
+        ledger: Ledger,
+        key: Hashable,
+        text: str,
+        agents: list[PausedAgent],
+        repeats: Repeats,
+        *,
+        stored_text: str | None = None,
+        note: Any = None,
     ) -> None:
         pause = Pause(
             agents,
@@ -123,8 +134,10 @@ class PauseStore:
             ledger.words.edits(),
             frozenset(ledger.words.withheld_from),
             tallies.save(ledger, repeats),
+            note,
         )
-        texts = text, ledger.words.request.original, ledger.text
+        stored = text if stored_text is None else stored_text
+        texts = text, ledger.words.request.original, ledger.text, stored
         for pauses, words in zip(self._by_words, texts, strict=True):
             pauses.put((key, fingerprint(words)), pause)
         if self.shelf is not None:
@@ -133,21 +146,18 @@ class PauseStore:
             except ConnectionError as error:
                 logger.error("A pause is kept only in this process: %s", error)
 
-    def take(
-        self, ledger: Ledger, key: Hashable, text: str, repeats: Repeats
-    ) -> list[PausedAgent] | None:
-        """Return ``None`` if it is lost. It is left in place: a resume may be tried again."""
+    def take(self, ledger: Ledger, key: Hashable, text: str, repeats: Repeats) -> Pause | None:
+        """Return ``None`` if it is not found. It is left in place: a resume may be tried again."""
         if (pause := self._find(ledger, key, text)) is None:
-            if isinstance(ledger, ContinuedLedger):  # whose envelope has brought all there is
-                return []
-            tallies.load(ledger, repeats, None, paused=True)
+            if not isinstance(ledger, ContinuedLedger):  # whose envelope has brought all there is
+                tallies.load(ledger, repeats, None, paused=True)
             return None
         ledger.tighten(pause.rules)
         ledger.words.apply_edits(pause.edits)
         ledger.words.withheld_from.update(pause.withheld_from)
         ledger.catch_up(total=pause.total)
         tallies.load(ledger, repeats, pause.tallies, paused=True)
-        return list(pause.agents)
+        return pause
 
     def _find(self, ledger: Ledger, key: Hashable, text: str) -> Pause | None:
         """The shelf comes first, since another process may have taken the run further."""

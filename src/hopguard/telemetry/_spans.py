@@ -68,7 +68,7 @@ class RequestRecorder:
         if conversation_id is not None:
             self._common[names.CONVERSATION_ID] = conversation_id
         self._unknown: set[str] = set()
-        self._ping_pong = False
+        self._ping_pong = self._paused = False
         self._blocked: set[str | None] = set()
         self._on_workflow: Violation | None = None  # one that no other span shows
         # A handoff's span goes under its sender's, even if the sender has ended by then.
@@ -111,10 +111,9 @@ class RequestRecorder:
         if self.workflow is not None:
             self.workflow.set(names.SEPARATE, True)
 
-    def mark_paused(self) -> None:
-        """A framework's run has returned to wait for a person, and raised nothing."""
-        if self.workflow is not None:
-            self.workflow.set(names.PAUSED, True)
+    def mark_paused(self, paused: bool = True) -> None:
+        """A framework's run waits for a person, and raises nothing. ``False``: it has resumed."""
+        self._paused = paused
 
     def close(self, error: BaseException | None, answered: bool = False) -> None:
         ledger = self._ledger
@@ -135,7 +134,7 @@ class RequestRecorder:
                 handle.set(names.PING_PONG, True)
             if answered:
                 handle.set(names.LAST_ANSWER, True)
-            if ledger.tripped is None and (early := _early_end(error)):
+            if ledger.tripped is None and (early := _early_end(error, self._paused)):
                 handle.set(early, True)
             handle.set(names.TOTAL_HOPS, ledger.total)
             handle.set(names.DEPTH, ledger.depth)
@@ -345,8 +344,10 @@ class RequestRecorder:
         return handle
 
 
-def _early_end(error: BaseException | None) -> str | None:
+def _early_end(error: BaseException | None, paused: bool) -> str | None:
     """The attribute for a request that neither finished nor failed."""
+    if paused and not is_failure(error):  # a reader may drop its stream at the question
+        return names.PAUSED
     if error is None or is_failure(error) or (isinstance(error, SystemExit) and not error.code):
         return None
     return names.PAUSED if is_control_flow(error) else names.CANCELLED

@@ -9,6 +9,7 @@ os.environ["AGENT_FRAMEWORK_USER_AGENT_DISABLED"] = "true"
 os.environ["AGENT_FRAMEWORK_FEATURE_MASK_DISABLED"] = "true"
 
 import agent_framework as af
+from agent_framework.exceptions import UserInputRequiredException
 from agent_framework.observability import ChatTelemetryLayer
 from agent_framework_orchestrations import (
     HandoffAgentUserRequest,
@@ -212,6 +213,11 @@ class AgentFrameworkDriver(Driver):
     adapter = ADAPTER
     hosted_tool = "url_context"
     styles = ("async", "stream")
+    gaps = {  # noqa: RUF012
+        "test_a_tool_that_pauses_its_own_run_is_no_error": (
+            "The framework marks its own tool span as an error, with or without a guard."
+        ),
+    }
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
         built = agents(world, hooks=hooks, confirm=confirm)
@@ -235,6 +241,30 @@ class AgentFrameworkDriver(Driver):
             if not isinstance(asked.data, HandoffAgentUserRequest):
                 return workflow.get_last_checkpoint_id(), asked
         return None
+
+    def ask_a_person(self):
+        consent = af.Content.from_oauth_consent_request("https://example.com/consent")
+        raise UserInputRequiredException([consent])
+
+    def limited(self, world):
+        def build():
+            workflow = team.build()
+            workflow.max_iterations = workflow._runner._max_iterations = 4
+            return workflow
+
+        team = self.team(world)
+        return App(world, build)
+
+    def leave(self, app, text, style, when):
+        async def read():
+            async for _ in app.new_workflow().run(text, stream=True):
+                if when():
+                    break
+
+        if style == "stream":
+            asyncio.run(read())
+        else:
+            self.cancel(self.arun(app, text, style, None), when)
 
     def pipeline(self, world):
         return App(world, SequentialBuilder(participants=list(agents(world).values())).build)

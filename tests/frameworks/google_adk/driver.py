@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import uuid
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -138,12 +139,12 @@ def message(text):
     return types.UserContent(text)
 
 
-def options_of(style, conversation):
+def options_of(style, conversation, **config):
     mode = StreamingMode.SSE if style == "stream" else StreamingMode.NONE
     return {
         "user_id": "user",
         "session_id": conversation or uuid.uuid4().hex,
-        "run_config": RunConfig(streaming_mode=mode),
+        "run_config": RunConfig(streaming_mode=mode, **config),
     }
 
 
@@ -175,12 +176,18 @@ class Served:
     world: object
     runner: Runner
     confirm: tuple = ()
+    max_llm_calls: int = 500
 
 
 class GoogleADKDriver(Driver):
     adapter = ADAPTER
     hosted_tool = "file_search"
     styles = ("sync", "async", "stream")
+    gaps = {  # noqa: RUF012
+        "test_a_tool_that_pauses_its_own_run_is_no_error": (
+            "A tool asks for confirmation through its context, and then returns as usual."
+        ),
+    }
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
         def build(name):
@@ -214,6 +221,22 @@ class GoogleADKDriver(Driver):
     def resume(self, app, paused, style):
         return self.start(app, paused[0], style, paused[1])
 
+    def limited(self, world):
+        return replace(self.team(world), max_llm_calls=3)
+
+    def leave(self, app, text, style, when):
+        async def read():
+            options = options_of(style, None)
+            async with aclosing(app.runner.run_async(new_message=message(text), **options)) as run:
+                async for _ in run:
+                    if when():
+                        break
+
+        if style == "stream":
+            asyncio.run(read())
+        else:
+            self.cancel(self.arun(app, text), when)
+
     def pipeline(self, world):
         steps = [agent_of(world, name) for name in world.agents]
         return Served(world, runner_of(SequentialAgent(name="pipeline", sub_agents=steps)))
@@ -224,7 +247,7 @@ class GoogleADKDriver(Driver):
     def run(self, app, text, style, conversation=None):
         if style != "sync":
             return asyncio.run(self.arun(app, text, style, conversation))
-        where = {"user_id": "user", "session_id": conversation or uuid.uuid4().hex}
+        where = options_of(style, conversation, max_llm_calls=app.max_llm_calls)
         events = list(app.runner.run(new_message=message(text), **where))
         while approved := approvals(events):
             app.world.hooked.append("paused")
@@ -232,7 +255,7 @@ class GoogleADKDriver(Driver):
         return answer(events)
 
     async def arun(self, app, text, style="async", conversation=None):
-        options = options_of(style, conversation)
+        options = options_of(style, conversation, max_llm_calls=app.max_llm_calls)
         events = [e async for e in app.runner.run_async(new_message=message(text), **options)]
         while approved := approvals(events):
             app.world.hooked.append("paused")

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import uuid
+from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from langchain_core.tools import BaseTool, StructuredTool, ToolException, tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 from langgraph_supervisor import create_supervisor
 from langgraph_swarm import create_handoff_tool, create_swarm
 
@@ -209,6 +210,29 @@ class LangGraphDriver(Driver):
 
     def until_paused(self, app, given, style, config):
         return config if "__interrupt__" in self.once(app.graph, given, style, config) else None
+
+    def ask_a_person(self):
+        interrupt("May I?")
+
+    def limited(self, world):
+        return App(world, self.team(world).graph.with_config(recursion_limit=4))
+
+    def leave(self, app, text, style, when):
+        options = {"stream_mode": "messages", "subgraphs": True}
+
+        async def read():
+            async with aclosing(app.graph.astream(ask(text), **options)) as chunks:
+                async for _ in chunks:
+                    if when():
+                        break
+
+        if style == "async":
+            self.cancel(app.graph.ainvoke(ask(text)), when)
+        elif style == "astream":
+            asyncio.run(read())
+        else:
+            with closing(app.graph.stream(ask(text), **options)) as chunks:
+                next(chunk for chunk in chunks if when())
 
     def pipeline(self, world):
         builder = StateGraph(MessagesState)

@@ -86,6 +86,9 @@ class OpenAIDriver(Driver):
     adapter = ADAPTER
     styles = ("sync", "async", "stream")
     gaps = {  # noqa: RUF012
+        "test_a_tool_that_pauses_its_own_run_is_no_error": (
+            "The SDK asks for approval before a tool runs. A tool's body can't pause a run."
+        ),
         "test_a_fixed_pipeline_of_five_is_untouched": (
             "The SDK has no fixed steps. A pipeline is the app's own code calling Runner five "
             "times, and in one request each of those calls is a transfer."
@@ -141,6 +144,21 @@ class OpenAIDriver(Driver):
         for item in state.get_interruptions():
             state.approve(item)
         return self.start(app, state, style, paused[1])
+
+    def limited(self, world):
+        return replace(self.team(world), options={"max_turns": 3})
+
+    def leave(self, app, text, style, when):
+        async def read():
+            result = app.runner.run_streamed(app.steps[0], text)
+            async for _ in result.stream_events():
+                if when():
+                    result.cancel()
+
+        if style == "stream":
+            asyncio.run(read())
+        else:
+            self.cancel(app.runner.run(app.steps[0], text), when)
 
     def pipeline(self, world):
         return App(world, self.build(world))

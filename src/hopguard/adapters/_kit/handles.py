@@ -38,6 +38,7 @@ from hopguard.core.prompts import Delivery, take_attachments
 from hopguard.core.records import Handoff, HandoffPackage
 from hopguard.core.schemas import from_schema
 from hopguard.core.turns import AgentStart, AgentTurn, CallPosition
+from hopguard.core.wire.envelope import ContinuedLedger
 from hopguard.telemetry._contexts import over_current
 from hopguard.telemetry._names import UNKNOWN
 from hopguard.telemetry._spans import AGENT_KEY
@@ -55,7 +56,8 @@ class ModelInput(NamedTuple):
 class Run:
     """Opens a request, or joins the one that is open. Make it where the app is called.
 
-    ``resume`` is the key given to `pause`, for a run that carries on after one.
+    ``resume`` is the key given to `pause`, for a run that carries on after one. ``replay`` says
+    that the stored state may be no pause, as in a retry, so that it is no news if none is found.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class Run:
         earlier: Iterable[str] = (),
         conversation_id: str | None = None,
         resume: Hashable | None = None,
+        replay: bool = False,
     ) -> None:
         self.guard = guard
         self.state: Any = None
@@ -75,7 +78,10 @@ class Run:
         self._entry = RequestEntry(
             guard._config, text, earlier, (), conversation_id, join=True, found=True
         )
+        self.pause_note: Any = None
+        """The ``note`` of the pause that it resumes, once it is open."""
         self._resume = resume
+        self._replay = replay
         self._paused: list[pauses.PausedAgent] = []
         self._last: AgentTurn | None = None
         self._open = self._holds_text = False
@@ -119,11 +125,12 @@ class Run:
 
     def _take_pause(self) -> None:
         config, entry = self._request.config, self._entry
-        found = config.pauses.take(
-            self._request.ledger, self._resume, entry.text, entry.branch.repeats
-        )
-        self._paused = found or []
-        if found is None:
+        ledger = self._request.ledger
+        found = config.pauses.take(ledger, self._resume, entry.text, entry.branch.repeats)
+        self._request.recorder.mark_paused(False)
+        if found is not None:
+            self._paused, self.pause_note = list(found.agents), found.note
+        elif not (self._replay or isinstance(ledger, ContinuedLedger)):
             config.warn_once(
                 "a run has resumed from a pause that this process doesn't know, so its counts and "
                 "its request's own constraints start anew. To keep them, give every process the "
@@ -326,8 +333,23 @@ class Run:
             await agent._active.echo_async()
         return agent
 
-    def pause(self, key: Hashable) -> None:
-        """Remember where the running agents stand, for the run that is given ``resume=key``."""
+    def pause(
+        self,
+        key: Hashable,
+        *,
+        stored_text: str | None = None,
+        note: Any = None,
+        finished: bool = False,
+    ) -> None:
+        """Remember where the running agents stand, for the run that is given ``resume=key``.
+
+        ``ascii(key)`` must be the same in every process. ``stored_text`` is the text that a resume
+        will read from the framework's state, if that isn't this run's. ``note`` is JSON data, which
+        comes back as `pause_note`. ``finished`` says that the run has answered, and only waits for
+        the user's next turn.
+        """
+        if not finished:
+            self._request.recorder.mark_paused()
         agents = [pauses.PausedAgent.of(agent._turn, agent._received) for agent in self.agents]
         self._request.config.pauses.keep(
             self._request.ledger,
@@ -335,6 +357,8 @@ class Run:
             self._entry.text,
             agents or self._paused,
             (self.agents[-1]._turn if self.agents else self._entry.branch).repeats,
+            stored_text=stored_text,
+            note=note,
         )
 
     def _start(

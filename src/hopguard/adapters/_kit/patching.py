@@ -161,7 +161,16 @@ def wrapped(owner: Any, name: str, wrapper_for: Callable[[Callable[..., Any]], W
     declared = inspect.getattr_static(owner, name)
     if type(declared) in (classmethod, staticmethod):
         return type(declared)(_PatchedFunction(declared.__func__, wrapper_for(declared.__func__)))
-    return _PatchedFunction(getattr(owner, name), wrapper_for(getattr(owner, name)))
+    if isinstance(declared, classmethod):  # in another library's proxy, which must still be called
+
+        def through_proxy(_: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            return declared.__get__(None, cls)(*args, **kwargs)
+
+        unbound = _PatchedFunction(declared.__func__, through_proxy)
+        return classmethod(_PatchedFunction(unbound, wrapper_for(unbound)))
+    function = getattr(owner, name)
+    patched = _PatchedFunction(function, wrapper_for(function))
+    return staticmethod(patched) if isinstance(declared, staticmethod) else patched
 
 
 class _PatchedFunction(wrapt.ObjectProxy):  # type: ignore[type-arg]

@@ -11,7 +11,7 @@ from collections.abc import (
     Iterable,
 )
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
-from inspect import isasyncgen, isgenerator
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, TypeVar
 
 from hopguard._callables.stepping import Body, SteppedCall, run_async_generator, run_generator
@@ -37,7 +37,7 @@ def relay(
 
     def source() -> Any:
         made = items if isinstance(items, Iterable) else items()
-        return made if isgenerator(made) else _as_generator(made)
+        return made if type(made) is GeneratorType else _as_generator(made)
 
     return run_generator(_RelayedStream(step, whole, each), source)
 
@@ -53,7 +53,8 @@ def arelay(
 
     def source() -> Any:
         made = items if isinstance(items, AsyncIterable) else items()
-        return made if isasyncgen(made) else _as_async_generator(made)
+        # Not isinstance: a tracer's proxy passes that, and does its work only in `__aiter__`.
+        return made if type(made) is AsyncGeneratorType else _as_async_generator(made)
 
     return run_async_generator(_RelayedStream(step, whole, each), source)
 

@@ -9,7 +9,15 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from agent_framework import AgentExecutor, Executor, Message, RawAgent, Workflow, observability
+from agent_framework import (
+    AgentExecutor,
+    Executor,
+    Message,
+    RawAgent,
+    Workflow,
+    WorkflowEvent,
+    observability,
+)
 from opentelemetry import trace
 from opentelemetry.trace import Span
 
@@ -42,9 +50,9 @@ class AgentFrameworkRunState:
         self._answer: Message | None = None
         self._spans = ExitStack()
 
-    def prepare(self, words: list[str], resume: str | None = None) -> None:
+    def prepare(self, words: list[str], resume: str | None = None, *, replay: bool = False) -> None:
         *earlier, text = words or [""]
-        self.run = Run(self.guard, text, earlier=earlier, resume=resume)
+        self.run = Run(self.guard, text, earlier=earlier, resume=resume, replay=replay)
 
     def open(self, span: Span | None = None) -> None:
         self.run.open(span, hold=True)
@@ -58,6 +66,9 @@ class AgentFrameworkRunState:
             if text is not None:
                 self._answer = Message("assistant", [text], message_id=uuid.uuid4().hex)
         return self._answer
+
+    def see_event(self, event: WorkflowEvent[Any]) -> None:
+        """Called with each event of the outermost workflow."""
 
     def see_input(self, messages: Sequence[Message]) -> None:
         """Called with all that a model is about to read."""

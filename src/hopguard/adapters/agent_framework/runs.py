@@ -60,7 +60,9 @@ def run_core(call: PatchedCall) -> Any:
     frames = _frames_for(call, "message", "responses", "checkpoint_id")
     if frames is None:
         return call.proceed()
-    return arelay(call.proceed(), step=frames[0].entered, whole=_running(*frames))
+    frame, outer = frames
+    each = frame.state.see_event if outer is None else None
+    return arelay(call.proceed(), step=frame.entered, whole=_running(frame, outer), each=each)
 
 
 def cancel_pending_requests(call: PatchedCall) -> Any:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any
 
-from agent_framework import Content, FunctionInvocationContext
+from agent_framework import Content, FunctionInvocationContext, MiddlewareTermination
+from agent_framework.exceptions import UserInputRequiredException
 
 from hopguard import Violation
-from hopguard.adapters import PatchedCall, holding, result_for
+from hopguard.adapters import PatchedCall, declare_control_flow, holding, result_for
 from hopguard.adapters.agent_framework.frames import AgentFrameworkFrame, framework_span
 
 _CALL_ID: ContextVar[str | None] = ContextVar("hopguard_agent_framework_call_id", default=None)
+
+declare_control_flow(UserInputRequiredException, MiddlewareTermination)
 
 
 async def explain_refusal(call: PatchedCall, frame: AgentFrameworkFrame) -> Any:
@@ -42,6 +45,10 @@ async def gate(call: PatchedCall, caller: AgentFrameworkFrame) -> Any:
     frame = AgentFrameworkFrame(caller.state, under=cleared, visit=visit)
     try:
         with cleared, frame.entered():
-            return await call.proceed()
+            try:
+                return await call.proceed()
+            except (UserInputRequiredException, MiddlewareTermination):
+                cleared.failed = True  # it has not done its work
+                raise
     finally:
         frame.ended = True

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from agent_framework import Message, Workflow, WorkflowRunState
+from agent_framework import Message, Workflow, WorkflowEvent, WorkflowRunState
 
 from hopguard import Guard
 from hopguard.adapters.agent_framework.answers import text_output
@@ -16,6 +16,7 @@ from hopguard.adapters.agent_framework.frames import AgentFrameworkRunState, fra
 from hopguard.adapters.agent_framework.messages import messages_in, words_in
 
 _STATE_KEY = "_hopguard"
+_NEXT_TURN = "HandoffAgentUserRequest"  # how a handoff workflow ends every turn
 # What each edited turn was at first, to know it again in a session. It is never stored.
 _originals: WeakKeyDictionary[Workflow, dict[str, str]] = WeakKeyDictionary()
 
@@ -44,6 +45,8 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
         self._message = message
         self._replies = _replies(responses or {})
         self._has_input = False
+        self._answers = bool(responses) or cancels
+        self._asks_for: set[str] = set()  # the type of each request that this run has made
         self._restores = checkpoint_id is not None
         self._restores_on_start = self._restores and not cancels
         if not self._restores:
@@ -54,7 +57,8 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
         if self._restores_on_start:
             await deliver_input()
         if self._restores:
-            self._find_words()
+            waiting = await self.workflow._runner.context.get_pending_request_info_events()
+            self._find_words(replay=not (self._answers or waiting))
         self.run.can_answer(self.output is not None)
         self.open(framework_span())
         self._recall_edits()
@@ -65,9 +69,13 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
             with self.inside():  # cancelling a request runs its agent from here
                 await deliver_input()
 
+    def see_event(self, event: WorkflowEvent[Any]) -> None:
+        if event.type == "request_info":
+            self._asks_for.add(type(event.data).__name__)
+
     def close(self, error: BaseException | None) -> None:
         if self.is_open and self.workflow.status is WorkflowRunState.IDLE_WITH_PENDING_REQUESTS:
-            self.run.pause(self._key)
+            self.run.pause(self._key, finished=self._asks_for == {_NEXT_TURN})
         super().close(error)
 
     def see_input(self, messages: Sequence[Message]) -> None:
@@ -91,7 +99,7 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
         _originals[self.workflow] = edited
         self._store.set(_STATE_KEY, {"words": words, "edited": list(edited), "key": self._key})
 
-    def _find_words(self) -> None:
+    def _find_words(self, *, replay: bool = False) -> None:
         saved = self._store.get(_STATE_KEY) or {}
         self._before: list[str] = saved.get("words", [])
         known = _originals.get(self.workflow, {})
@@ -105,7 +113,7 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
         else:
             self._words = self._before
             resume = self._key = saved.get("key", self._key)
-        self.prepare(self._words, resume)
+        self.prepare(self._words, resume, replay=replay)
 
     def _recall(self, first_input: list[str]) -> None:
         """A workflow may be run again for someone else, so trust only the history that it keeps."""

@@ -14,16 +14,19 @@ from google.adk.agents import (
     SequentialAgent,
 )
 from google.adk.events import Event
+from google.adk.workflow._errors import NodeInterruptedError
 from opentelemetry import trace
 
 from hopguard import Violation
-from hopguard.adapters import AgentRun, PatchedCall, ToolRun
+from hopguard.adapters import AgentRun, PatchedCall, ToolRun, declare_control_flow
 from hopguard.adapters.google_adk.calls import refusal
 from hopguard.adapters.google_adk.contents import text_of
 from hopguard.adapters.google_adk.frames import AdkFrame, AdkPosition, AdkRunState, Events, within
 from hopguard.adapters.google_adk.lines import AgentLine
 from hopguard.adapters.google_adk.tools import call_task, for_the_model, gated_node
 from hopguard.adapters.google_adk.transfers import receivers, take_back
+
+declare_control_flow(NodeInterruptedError)
 
 
 class AdkAgentState:
@@ -200,6 +203,8 @@ def node(call: PatchedCall, frame: AdkFrame) -> Any:
             position.line.run.check()
             async with aclosing(call.original(gated, *call.args[1:], **call.kwargs)) as its_own:
                 async for event in its_own:
+                    if event.long_running_tool_ids:  # such as a RequestInput
+                        position.line.run.pause(frame.state.pause_key)
                     yield event
         except Exception as error:
             async for event in frame.state.ending.before_raising(error, gated.name):

@@ -87,7 +87,11 @@ class AdkRunState:
         # A plugin may have rewritten the message, say to redact it. The stored one is the request.
         if self._resumes or text != self._text:
             resume = self.pause_key if self._resumes else None
-            self._run = Run(self.guard, text, conversation_id=session.id, resume=resume)
+            own = (event for event in session.events if event.invocation_id == ctx.invocation_id)
+            replay = not any(event.long_running_tool_ids for event in own)
+            self._run = Run(
+                self.guard, text, conversation_id=session.id, resume=resume, replay=replay
+            )
         self._run.state = self
         self._run.open(self.span, hold=True)
         self.ending = Ending(self._run, self._runner, ctx)

@@ -97,6 +97,7 @@ ADAPTER = Adapter(
         "google.adk.runners:Runner._process_event_with_plugin_callbacks",
         "google.adk.tools.agent_tool:_TaskAgentTool",
         "google.adk.tools.base_tool:BaseTool._get_declaration",
+        "google.adk.workflow._errors:NodeInterruptedError",
         "google.adk.workflow._tool_node:_ToolNode",
     ],
 )

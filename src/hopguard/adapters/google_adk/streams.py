@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +25,8 @@ class AdkStream(AsyncGenerator[Event, None]):
         self._state = state
         self._frame = AdkFrame(state)
         self._events = events
+        # A tracer's proxy, such as OpenInference's, opens its span only in `__aiter__`.
+        self._reading: AsyncIterator[Event] = aiter(events)
         self._last: deque[Event] | None = None  # what is left to read, once the run has stopped
 
     async def asend(self, value: None) -> Event:
@@ -59,7 +61,7 @@ class AdkStream(AsyncGenerator[Event, None]):
         state, unread = self._state, []
         try:
             while True:
-                event = await anext(self._events)
+                event = await anext(self._reading)
                 state.read(event)
                 if (stop := state.stopped) is not None:
                     unread.append(event)

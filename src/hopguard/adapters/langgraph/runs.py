@@ -133,6 +133,7 @@ class _OutermostGraphCall:
             earlier=earlier if resumed or not thread.stored else (),
             conversation_id=thread.id,
             resume=thread.key if resumed and resumed.carries_on else None,
+            replay=bool(resumed and resumed.replay),
         )
         run.can_answer(run.recovers and shape.answers_in_messages(call.instance))
         seats = resumed.seats if resumed else {}

@@ -50,6 +50,14 @@ class AgentAtPause(NamedTuple):
     chosen: bool
 
 
+def save_seats(seats: dict[Path, AgentAtPause]) -> list[Any]:
+    return [[path, *seat] for path, seat in list(seats.items())]
+
+
+def load_seats(saved: list[Any]) -> dict[Path, AgentAtPause]:
+    return {tuple(at): AgentAtPause(name, tuple(home), chosen) for at, name, home, chosen in saved}
+
+
 class SubgraphWork(NamedTuple):
     """The messages that a subgraph was given, and those that it ended with."""
 

@@ -9,12 +9,16 @@ from typing import Any
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from hopguard import Violation
+from hopguard.adapters import declare_control_flow
 from hopguard.adapters.langgraph import middleware, words
 from hopguard.adapters.langgraph.agents import GraphRun
+from hopguard.adapters.langgraph.state import load_seats, save_seats
 from hopguard.adapters.langgraph.sync import now
 from hopguard.adapters.langgraph.threads import CheckpointThread
 
 _logger = logging.getLogger("hopguard")
+
+declare_control_flow(GraphBubbleUp)
 
 
 class GraphStream:
@@ -96,6 +100,8 @@ class OutermostGraphStream(GraphStream):
             self._thread.keep_seats(self.level.task, None)
             turns = words.extend(await self._thread.turns(blocking), self._new, self._thread.edits)
             self.level.state.run.recall(turns[:-1])
+        if (note := self.level.state.run.pause_note) is not None:
+            self.level.state.seats = load_seats(note)  # another process may have gone further
         self.level.state.run.recall_edits(self._thread.edits)
         try:
             await super()._begin(blocking)
@@ -106,7 +112,9 @@ class OutermostGraphStream(GraphStream):
     def _keep_pause(self) -> None:
         state, thread = self.level.state, self._thread
         if state.paused and thread.stored and self.level.steps.closing is None:
-            state.run.pause(thread.key)
+            state.run.pause(
+                thread.key, stored_text=thread.last_input_text, note=save_seats(state.waiting)
+            )
             thread.keep_seats(self.level.task, dict(state.waiting))
 
     def _finish(self, error: BaseException | None) -> None:

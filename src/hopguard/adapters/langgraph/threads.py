@@ -35,6 +35,7 @@ class ResumedThread(NamedTuple):
     turns: list[str]
     seats: dict[Path, AgentAtPause]
     carries_on: bool  # with the path and the budget of the paused run
+    replay: bool = False  # the thread has finished or failed, so no pause is to be expected
 
 
 class CheckpointThread:
@@ -47,8 +48,11 @@ class CheckpointThread:
         self._prompt = prompt
         self._read = _READ.setdefault(guard, Recent(MAX_READ_THREADS))
         self._last_input: str | None = None  # the checkpoint up to which `turns` has read
+        self._input_text: str | None = None
         self._turns: list[str] = []
         self.edits = ThreadEdits()
+        self.last_input_text: str | None = None
+        """What another process takes for the request, as a turn in a Command is no input."""
         options = self._config["configurable"]
         self._saver: Any = options.get(_SERVERS_SAVER, graph.checkpointer)
         self.id = None if options.get("thread_id") is None else str(options["thread_id"])
@@ -86,6 +90,7 @@ class CheckpointThread:
                 return []
             self.edits.read([saved])
             return words.turns_in(saved.checkpoint["channel_values"], self._prompt)
+        self._input_text = next((t for c in own for t in self._turns_of(c)[::-1]), None)
         self.edits.known.update(edits if read_id in ids else {})
         self.edits.read(inputs)
         if read_id in ids:
@@ -131,6 +136,7 @@ class CheckpointThread:
         latest = partial(history, _head(self._config), limit=_LOOK_BACK)
         steps = [] if self._namespace else await _listed(latest)
         turns = await self.turns(blocking)
+        self.last_input_text = self._input_text
         notes = (_SEATS.get(self._guard, key) for key in self._seat_keys("".join(turns[-1:])))
         kept = next((note for note in notes if note is not None), None)
         if said := words.turns_in(given, self._prompt):
@@ -142,7 +148,8 @@ class CheckpointThread:
         # Text that follows a finished answer is the user's next turn, and not an approval.
         is_reply = answered and isinstance(getattr(given, "resume", None), str)
         seats = _last_speaker(steps) if kept is None else dict(kept)
-        return ResumedThread(turns, seats, not (said or is_reply))
+        replay = any(not step.tasks or any(t.error for t in step.tasks) for step in steps[:1])
+        return ResumedThread(turns, seats, not (said or is_reply), replay)
 
 
 async def _listed(listing: Callable[[], Any]) -> list[Any]:

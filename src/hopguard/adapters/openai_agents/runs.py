@@ -29,6 +29,22 @@ _WORDS = "_hopguard_words"
 _SERVER_HISTORY = ("conversation_id", "previous_response_id", "auto_previous_response_id")
 
 
+class _Forwarding(Runner):
+    """Calls the SDK's methods as they are by then: a tracer may be set up after the guard."""
+
+    @classmethod
+    async def run(cls, starting_agent: Any, input: Any, **options: Any) -> Any:
+        return await super().run(starting_agent, input, **options)
+
+    @classmethod
+    def run_sync(cls, starting_agent: Any, input: Any, **options: Any) -> Any:
+        return super().run_sync(starting_agent, input, **options)
+
+    @classmethod
+    def run_streamed(cls, starting_agent: Any, input: Any, *args: Any, **options: Any) -> Any:
+        return super().run_streamed(starting_agent, input, *args, **options)
+
+
 def attach(runner: Any, guard: Guard) -> Any:
     """Return a guarded subclass. The SDK's own ``Runner`` stays unguarded."""
     if not (isinstance(runner, type) and issubclass(runner, Runner)):
@@ -39,12 +55,13 @@ def attach(runner: Any, guard: Guard) -> Any:
     if marks := marks_of(runner):
         require_same_guard("This Runner", marks[0].guard, guard)
         return runner
-    guarded = type(runner.__name__, (runner,), {"hopguard": guard})
+    bases = (_Forwarding,) if runner is Runner else (runner, _Forwarding)
+    guarded = type(runner.__name__, bases, {"hopguard": guard})
     mark(guarded, guard)
+    # Each method is guarded here too. The app's own override, or another library's wrapper on
+    # `Runner`, may call the SDK's Runner by name, which has no mark.
     for name, patch in RUNNER_METHODS.items():
-        # The app's own override may call the SDK's Runner by name, which has no mark.
-        if getattr(runner, name).__func__ is not getattr(Runner, name).__func__:
-            ADAPTER.patch_class(guarded, dataclasses.replace(patch, target=name))
+        ADAPTER.patch_class(guarded, dataclasses.replace(patch, target=name))
     return guarded
 
 
@@ -94,8 +111,9 @@ class _GuardedRunnerCall:
     @classmethod
     def of(cls, call: PatchedCall) -> _GuardedRunnerCall | None:
         frame = FRAMES.get()
+        runner = next(iter(call.args), None)  # a plain function in the method's place has no class
         guard = ADAPTER.guard_for(
-            call.instance, frame.state.run.guard if frame and frame.in_tool else None
+            runner, frame.state.run.guard if frame and frame.in_tool else None
         )
         if guard is None or isinstance(call.kwargs.get("hooks"), OpenAIRunState):
             return None
@@ -116,6 +134,7 @@ class _GuardedRunnerCall:
         try:
             with run.inside(), FRAMES.at(OpenAIFrame(self._state)):
                 result = self._proceed()
+            ADAPTER.require(result, "_check_errors", "_stored_exception", "_cancel_mode")
         except BaseException as error:
             run.close(error)
             raise
@@ -127,7 +146,7 @@ class _GuardedRunnerCall:
                 closed = True
                 self._note_pause(result)
                 with suppress(Violation):  # its reader gets it, below
-                    run.close(asyncio.CancelledError() if task.cancelled() else task.exception())
+                    run.close(_error_of(result, task))
 
         @contextmanager
         def reading() -> Iterator[None]:
@@ -154,7 +173,9 @@ class _GuardedRunnerCall:
 
     def _note_pause(self, result: Any) -> Any:
         if result.interruptions:
-            self.run.pause(_pause_key(result.interruptions))
+            # A state that is loaded from a string has only what the last handoff's filter left.
+            left = user_turns(result.to_state()._original_input) or [""]
+            self.run.pause(_pause_key(result.interruptions), stored_text=left[-1])
             to_state, words = result.to_state, self._state.words
 
             def to_state_with_words() -> Any:
@@ -164,6 +185,19 @@ class _GuardedRunnerCall:
 
             result.to_state = to_state_with_words
         return result
+
+
+def _error_of(result: Any, task: asyncio.Task[Any]) -> BaseException | None:
+    """Return what a stream that has ended raises in its reader, who may come late or never.
+
+    Private: the task itself ends well after ``max_turns``, and is cancelled by a guardrail.
+    """
+    result._check_errors()
+    error: BaseException | None = result._stored_exception
+    cut_short = result._cancel_mode != "none" and result.final_output is None
+    if error is None and (task.cancelled() or cut_short):
+        return asyncio.CancelledError()
+    return error or task.exception()
 
 
 def _pause_key(interruptions: list[Any]) -> tuple[str, ...]:

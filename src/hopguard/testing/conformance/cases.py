@@ -38,6 +38,9 @@ class Cases:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "style" in metafunc.fixturenames:
             metafunc.parametrize("style", self.driver.styles)
+        if "leavable_style" in metafunc.fixturenames:
+            styles = [style for style in self.driver.styles if style not in self.driver.blocking]
+            metafunc.parametrize("leavable_style", styles)
 
     @pytest.fixture(autouse=True)
     def spans(self) -> Spans:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import hopguard
@@ -21,6 +24,9 @@ class Driver:
 
     streams: tuple[str, ...] = ("stream",)
     """The styles in which `run` adds each piece of an answer's text to ``world.shown``."""
+
+    blocking: tuple[str, ...] = ("sync",)
+    """The styles that a caller can't `leave`: no stream to drop, and no task to cancel."""
 
     stores_tool_calls = True
     """False where a stored conversation never holds tool calls, with or without a guard."""
@@ -58,6 +64,10 @@ class Driver:
         """Build the framework's usual supervisor, whose model picks workers with `Delegate`."""
         return self.team(world)
 
+    def limited(self, world: World) -> Any:
+        """Build a `team` that the framework's own limit on turns fails within ten model calls."""
+        raise NotImplementedError
+
     def instrument(self, app: Any, guard: hopguard.Guard) -> Any:
         return hopguard.instrument(app, guard)
 
@@ -79,6 +89,27 @@ class Driver:
     def resume(self, app: Any, paused: Any, style: str) -> Any:
         """Approve and go on. Returns the next pause, or ``None`` at the end."""
         raise NotImplementedError
+
+    def ask_a_person(self) -> None:
+        """Called in a tool's body. Raise what pauses the run there, so that `start` returns."""
+        raise NotImplementedError
+
+    def leave(self, app: Any, text: str, style: str, when: Callable[[], bool]) -> None:
+        """Serve ``text`` until ``when()``. Then close the stream, or else `cancel` the run."""
+        raise NotImplementedError
+
+    def cancel(self, run: Awaitable[Any], when: Callable[[], bool]) -> None:
+        """For `leave`: await ``run`` in a new event loop, and cancel it once ``when()``."""
+
+        async def until_cancelled() -> None:
+            task = asyncio.ensure_future(run)
+            while not (task.done() or when()):
+                await asyncio.sleep(0)
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+        asyncio.run(until_cancelled())
 
     def stored_calls(self, app: Any, conversation: str) -> tuple[list[str], list[str]]:
         """Return the IDs of a stored conversation's tool calls, and those of its tool results."""

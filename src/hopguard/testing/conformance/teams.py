@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import pytest
+
 from hopguard import Guard
 from hopguard.testing.conformance.driver import Driver
 from hopguard.testing.conformance.world import (
@@ -28,6 +30,10 @@ def make_guard(**options: Any) -> Guard:
 
 def serve(driver: Driver, world: World, guard: Guard, style: str, **build: Any) -> str:
     return driver.run(driver.instrument(driver.team(world, **build), guard), REQUEST, style)
+
+
+def warnings_of(caplog: pytest.LogCaptureFixture, words: str) -> list[str]:
+    return [message for message in caplog.messages if words in message]
 
 
 def handoff(
