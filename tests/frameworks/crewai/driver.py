@@ -22,11 +22,12 @@ from crewai import Agent, BaseLLM, Crew, Process, Task  # noqa: E402
 from crewai.hooks import InterceptionPoint, before_llm_call, unregister_before_llm_call_hook  # noqa: E402
 from crewai.hooks.dispatch import scoped_hooks  # noqa: E402
 from crewai.tools import tool  # noqa: E402
+from crewai.types.streaming import StreamChunkType  # noqa: E402
 
 import hopguard  # noqa: E402
 from hopguard.adapters.crewai import ADAPTER  # noqa: E402
 from hopguard.testing.conformance import Driver  # noqa: E402
-from hopguard.testing.conformance.world import Call, Say, redacted  # noqa: E402
+from hopguard.testing.conformance.world import TOKENS, Call, Say, redacted  # noqa: E402
 
 
 def as_call(action):
@@ -86,6 +87,7 @@ class Model(BaseLLM):
 
     def call(self, messages, tools=None, **_):
         actions, self.waiting = self.waiting or self.respond(flatten(messages)), ()
+        self._track_token_usage_internal({"prompt_tokens": TOKENS - 10, "completion_tokens": 10})
         if isinstance(actions[0], Say):
             text = actions[0].text
             if not tools:
@@ -138,11 +140,46 @@ def task(description="{request}", agent=None, **options):
     return Task(description=description, expected_output="An answer.", agent=agent, **options)
 
 
-async def read_stream(starting):
+def show(chunk, shown):
+    if chunk.chunk_type is StreamChunkType.TEXT:
+        shown.append(chunk.content)
+
+
+async def read_stream(starting, shown):
     stream = await starting
-    async for _ in stream:
-        pass
+    async for chunk in stream:
+        show(chunk, shown)
     return stream.result
+
+
+GAPS = {
+    case: reason
+    for reason, cases in {
+        "A Crew has no pause for a tool's approval: its hooks and `human_input` wait in place.": (
+            "test_a_pause_for_approval_is_no_hop",
+            "test_an_app_that_is_rebuilt_during_a_pause_keeps_the_requests_constraints",
+            "test_a_pause_that_was_renewed_outlasts_an_older_one",
+            "test_corrections_are_counted_across_a_pause",
+            "test_what_ran_and_what_was_spent_cross_a_pause",
+        ),
+        "The text protocol has one action to a model turn.": (
+            "test_refusals_in_one_turn_spend_one_correction[text]",
+            "test_calls_side_by_side_never_overspend_and_are_told_to_answer[text]",
+        ),
+        # These count how often a tool's body ran. test_endings.py checks the rest of each.
+        "In the text protocol, CrewAI skips a call that repeats the last one.": (
+            "test_a_call_is_not_repeated_for_ever_if_it[text-works]",
+            "test_a_tool_loop_is_corrected[text]",
+            "test_a_loop_of_delegations_is_told_to_answer[text]",
+            "test_only_the_outermost_run_gives_the_last_answer[text]",
+            "test_observing_corrects_nothing_and_gives_no_last_answer[text]",
+        ),
+        "In the text protocol, CrewAI runs a failing tool several times for one call.": (
+            "test_a_call_is_not_repeated_for_ever_if_it[text-fails]",
+        ),
+    }.items()
+    for case in cases
+}
 
 
 class CrewAIDriver(Driver):
@@ -150,16 +187,10 @@ class CrewAIDriver(Driver):
     hosted_tool = "image_generation"
     # "text" is `kickoff` with a model that has no native tool calling.
     styles = ("sync", "async", "stream", "text")
+    stores_tool_calls = False  # the app keeps the conversation, and gives it to the crew as text
     passes_by = "delegation"
     receivers_can_pass = False
-    gaps = dict.fromkeys(
-        (
-            "test_a_pause_for_approval_is_no_hop",
-            "test_an_app_that_is_rebuilt_during_a_pause_keeps_the_requests_constraints",
-            "test_a_pause_that_was_renewed_outlasts_an_older_one",
-        ),
-        "A Crew has no pause for a tool's approval: its hooks and `human_input` wait in place.",
-    )
+    gaps = GAPS
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
         app = App(world, conversations={} if stored else None)
@@ -217,6 +248,13 @@ class CrewAIDriver(Driver):
         """The crew runs to its end, so there is never a pause to resume."""
         self.run(app, text, style, conversation)
 
+    def stored_calls(self, app, conversation):
+        """What lasts between kickoffs is in the agents' own message lists."""
+        executors = filter(None, (agent.agent_executor for agent in app.crew.agents))
+        messages = [message for executor in executors for message in executor.messages]
+        calls = [call["id"] for message in messages for call in message.get("tool_calls") or ()]
+        return calls, [m["tool_call_id"] for m in messages if m["role"] == "tool"]
+
     def rebuild(self, app):
         rebuilt = self.team(app.world)
         rebuilt.hooks, rebuilt.conversations = app.hooks, app.conversations
@@ -229,12 +267,13 @@ class CrewAIDriver(Driver):
         if style == "thread":
             return asyncio.run(crew.kickoff_async(inputs)).raw
         if style == "async-stream":
-            return asyncio.run(read_stream(crew.akickoff(inputs))).raw
+            return asyncio.run(read_stream(crew.akickoff(inputs), app.world.shown)).raw
         if style == "thread-stream":
-            return asyncio.run(read_stream(crew.kickoff_async(inputs))).raw
+            return asyncio.run(read_stream(crew.kickoff_async(inputs), app.world.shown)).raw
         output = crew.kickoff(inputs)
         if style == "stream":
-            list(output)
+            for chunk in output:
+                show(chunk, app.world.shown)
             return output.result.raw
         return output.raw
 

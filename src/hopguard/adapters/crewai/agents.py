@@ -14,11 +14,14 @@ from hopguard.adapters import AgentRun, PatchedCall, Run
 from hopguard.adapters.crewai.caches import watch_cache
 from hopguard.adapters.crewai.descriptions import description_of
 from hopguard.adapters.crewai.models import watch_model
+from hopguard.adapters.crewai.results import watch_results
+from hopguard.adapters.crewai.slips import watch_arguments
 from hopguard.adapters.crewai.state import (
     FRAMES,
     CrewAgentState,
     CrewFrame,
     CrewRunState,
+    is_correction,
     name_of,
     where,
 )
@@ -28,7 +31,7 @@ from hopguard.adapters.crewai.tools import gating
 def report_abort(call: PatchedCall, _: object) -> Any:
     """CrewAI leaves an aborted agent's event open, and fails once a thread has 100 of those."""
     agent, error = call.instance, call["e"]
-    if isinstance(error, HookAborted) and error.source == "hopguard":
+    if is_correction(error) or (isinstance(error, HookAborted) and error.source == "hopguard"):
         event = AgentExecutionErrorEvent(agent=agent, task=call["task"], error=str(error))
         crewai_event_bus.emit(agent, event)
         raise error  # older versions would try the task again
@@ -47,7 +50,8 @@ def invoke(call: PatchedCall, _: object) -> Any:
                 executor.agent, here.state.run.start_agent(**_how(here, executor, call["inputs"]))
             )
         with _acting(here, seat, executor):
-            return call.proceed()
+            result = call.proceed()
+        return _answered(seat, result)
 
     def act_alone(state: CrewRunState) -> Any:
         with state.running():
@@ -69,7 +73,8 @@ def invoke_async(call: PatchedCall, _: object) -> Any:
                 await here.state.run.astart_agent(**_how(here, executor, call["inputs"])),
             )
         with _acting(here, seat, executor):
-            return await call.proceed()
+            result = await call.proceed()
+        return _answered(seat, result)
 
     async def act_alone(state: CrewRunState) -> Any:
         with state.running():
@@ -77,6 +82,12 @@ def invoke_async(call: PatchedCall, _: object) -> Any:
 
     own = _own_run(here)
     return act(here) if own is None else own.run.call(act_alone, own)
+
+
+def _answered(seat: CrewAgentState, result: Any) -> Any:
+    if isinstance(text := result.get("output"), str):
+        seat.handle.answered(text)
+    return result
 
 
 def _own_run(here: CrewFrame) -> CrewRunState | None:
@@ -105,6 +116,8 @@ def _how(here: CrewFrame, executor: Any, inputs: dict[str, Any]) -> dict[str, An
     how = {"name": name_of(executor.agent), "task": text, "request": text}
     if caller := here.tool or (here.seat and here.seat.handle):
         return {**how, "under": caller, "said": inputs["input"]}
+    if task is not None:
+        state.old_outputs.setdefault(id(task), task.output)
     later, state.started = state.started, True
     if later:
         return {**how, "after": _step_before(state, task), "fixed": True}
@@ -136,6 +149,8 @@ def _acting(here: CrewFrame, seat: CrewAgentState, executor: Any) -> Iterator[No
         with state.aborting():
             watch_model(executor.llm)
             watch_cache(executor)
+            watch_results(executor)
+            watch_arguments()
         with seat.handle.inside(), FRAMES.at(CrewFrame(state, seat)), gating():
             yield
         with state.aborting():

@@ -30,6 +30,8 @@ def read(call: PatchedCall, _: object) -> Any:
 def add(call: PatchedCall, _: object) -> Any:
     if (here := _frame_of(call)) is None:
         return call.proceed()
+    if here.call and here.call.failed:
+        return None  # read back, an MCP server's error would pass for a success
     # With no note of where the work began, it may have been made from anything.
     suffix = here.call.cache.to_write() if here.call else here.state.run.cache_scope().to_read()[0]
     with FRAMES.at(replace(here, in_cache=True)):

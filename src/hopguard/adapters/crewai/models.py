@@ -1,17 +1,28 @@
-"""Checks what an agent's model is offered, and restores what it reads."""
+"""Checks what an agent's model is offered, restores what it reads, and reports what it used."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+from crewai.utilities.agent_utils import extract_tool_call_info
 
 from hopguard.adapters import HostedTool, PatchedCall
 from hopguard.adapters.crewai.messages import WITH_FILES, format_for
 from hopguard.adapters.crewai.spec import ADAPTER, MODEL_METHODS
 from hopguard.adapters.crewai.state import FRAMES, CrewAgentState, CrewRunState, where
+
+_TRACKING = threading.Lock()
+
+
+@dataclass
+class _ModelCall:
+    send: Callable[[], Any]  # calls the model, with the messages that it is to read
+    response: Any = None
 
 
 def watch_model(llm: Any) -> None:
@@ -19,13 +30,28 @@ def watch_model(llm: Any) -> None:
 
 
 def call(patched: PatchedCall, _: object) -> Any:
-    with _reading(patched) as proceed:
-        return proceed()
+    with _reading(patched) as model:
+        model.response = model.send()
+    return model.response
 
 
 async def acall(patched: PatchedCall, _: object) -> Any:
-    with _reading(patched) as proceed:
-        return await proceed()
+    with _reading(patched) as model:
+        model.response = await model.send()
+    return model.response
+
+
+def track_usage(patched: PatchedCall, _: object) -> Any:
+    """Providers report usage in several shapes, so see how much the model's total grows."""
+    here = where()
+    if here is None or here.tokens is None:
+        return patched.proceed()
+    summary = patched.instance.get_token_usage_summary
+    with _TRACKING, FRAMES.at(replace(here, tokens=None)):  # it may call its base class's
+        before = summary().total_tokens
+        result = patched.proceed()
+        here.tokens.append(summary().total_tokens - before)
+    return result
 
 
 def _is_its_turn(seat: CrewAgentState, messages: Any, caller: Any) -> bool:
@@ -36,27 +62,39 @@ def _is_its_turn(seat: CrewAgentState, messages: Any, caller: Any) -> bool:
 
 
 @contextmanager
-def _reading(patched: PatchedCall) -> Iterator[Callable[[], Any]]:
-    """Yield the function that calls the model, with the messages that it is to read."""
-    here = where()
-    proceed: Callable[[], Any] = patched.proceed
+def _reading(patched: PatchedCall) -> Iterator[_ModelCall]:
+    """Report a model's request before the block, and its response after."""
+    here, model = where(), _ModelCall(patched.proceed)
     if here is None or (seat := here.seat) is None or here.in_model:
-        yield proceed
+        yield model
         return
     # Read by position: an app's own model class may give its first parameter any name.
     (llm, *args), kwargs = patched.args, patched.kwargs
     messages: Any = args[0] if args else kwargs.get("messages")
     with here.state.aborting():
-        if here.tool is None and _is_its_turn(seat, messages, kwargs.get("from_agent")):
+        if counts := here.tool is None and _is_its_turn(seat, messages, kwargs.get("from_agent")):
             seat.said.clear()
+            seat.corrections.clear()
             _show_files(here.state, seat, messages)
             seen = seat.handle.before_model(messages, format_for(llm), tools=_offered(llm)).messages
             if args:
-                proceed = partial(patched.original, llm, seen, *args[1:], **kwargs)
+                model.send = partial(patched.original, llm, seen, *args[1:], **kwargs)
             else:
-                proceed = partial(patched.proceed, messages=seen)
-    with FRAMES.at(replace(here, in_model=True)):
-        yield proceed
+                model.send = partial(patched.proceed, messages=seen)
+    tokens: list[int] = []
+    try:
+        with FRAMES.at(replace(here, in_model=True, tokens=tokens)):
+            yield model
+    finally:
+        # A call that failed may still have cost tokens. Text waits for the app's hooks to edit it.
+        if counts and (tokens or model.response is not None):
+            seat.handle.after_model("", _tools_asked(model.response), sum(tokens) or None)
+
+
+def _tools_asked(response: Any) -> list[str]:
+    """Only native calls can race each other: the text protocol has one action to a turn."""
+    calls = map(extract_tool_call_info, response if isinstance(response, list) else ())
+    return [name for _, name, _ in filter(None, calls)]
 
 
 def _show_files(state: CrewRunState, seat: CrewAgentState, messages: list[Any]) -> None:

@@ -23,6 +23,7 @@ from hopguard.adapters import (
     relay,
     user_turns,
 )
+from hopguard.adapters.crewai.answers import aanswering, answering, ends_in_text, last_output
 from hopguard.adapters.crewai.descriptions import CHAT_HISTORY, description_of, note_description
 from hopguard.adapters.crewai.spec import ADAPTER
 from hopguard.adapters.crewai.state import FRAMES, CrewBatch, CrewFrame, CrewRunState, where
@@ -91,6 +92,7 @@ def _kick_off(method: str, call: PatchedCall) -> Any:
     inputs = _inputs(method, call)
     earlier = _earlier(inputs)
     run = Run(guard, "", earlier=earlier)
+    run.can_answer(ends_in_text(crew))
     given = [*(value for value in inputs.values() if isinstance(value, str)), *earlier]
     state = CrewRunState(run, crew, given, in_batch=isinstance(FRAMES.get(), CrewBatch))
     streams = crew.stream and method != "replay"
@@ -106,13 +108,23 @@ replay = partial(_kick_off, "replay")
 
 
 def _run(call: PatchedCall, state: CrewRunState) -> Any:
-    with state.running(), FRAMES.at(CrewFrame(state)):
-        return call.proceed()
+    try:
+        with state.running(), FRAMES.at(CrewFrame(state)):
+            return call.proceed()
+    except Exception as error:
+        if (output := last_output(state, error)) is None:
+            raise
+        return output
 
 
 async def _arun(call: PatchedCall, state: CrewRunState) -> Any:
-    with state.running(), FRAMES.at(CrewFrame(state)):
-        return await call.proceed()
+    try:
+        with state.running(), FRAMES.at(CrewFrame(state)):
+            return await call.proceed()
+    except Exception as error:
+        if (output := last_output(state, error)) is None:
+            raise
+        return output
 
 
 def _stream(call: PatchedCall, state: CrewRunState) -> Any:
@@ -121,9 +133,8 @@ def _stream(call: PatchedCall, state: CrewRunState) -> Any:
     with inside():
         output = call.proceed()
     ADAPTER.require(output, "_sync_iterator")
-    output._sync_iterator = state.run.stream(
-        partial(relay, output._sync_iterator, step=inside, whole=state.running())
-    )
+    chunks = relay(output._sync_iterator, step=inside, whole=state.running())
+    output._sync_iterator = state.run.stream(partial(answering, state, output, chunks))
     return output
 
 
@@ -132,9 +143,8 @@ async def _astream(call: PatchedCall, state: CrewRunState) -> Any:
     with inside():
         output = await call.proceed()
     ADAPTER.require(output, "_async_iterator")
-    output._async_iterator = state.run.astream(
-        partial(arelay, output._async_iterator, step=inside, whole=state.running())
-    )
+    chunks = arelay(output._async_iterator, step=inside, whole=state.running())
+    output._async_iterator = state.run.astream(partial(aanswering, state, output, chunks))
     return output
 
 

@@ -5,16 +5,44 @@ Classes are patched, since CrewAI builds new crews, managers and executors as it
 
 from hopguard.adapters import Adapter, Patch, made_by
 
+_NO_USAGE = "A call returns no usage, its event comes late, and agents share a model's totals."
+
 # Put on a model's class when an agent first uses it.
 MODEL_METHODS = [
-    Patch(
-        name,
-        f".models:{name}",
-        why="PRE_MODEL_CALL gets the agent's stored history, which a summary may then replace. "
-        "With a custom model it also misses planned steps and the forced final answer.",
-    )
-    for name in ("call", "acall")
+    *(
+        Patch(
+            name,
+            f".models:{name}",
+            why="PRE_MODEL_CALL gets the agent's stored history, which a summary may then replace. "
+            "With a custom model it also misses planned steps and the forced final answer.",
+        )
+        for name in ("call", "acall")
+    ),
+    Patch("_track_token_usage_internal", ".models:track_usage", why=_NO_USAGE),  # Bedrock's own
 ]
+
+# Put on the class of each of an agent's tools.
+TOOL_FORMAT = Patch(
+    "format_output_for_agent",
+    ".results:format_output",
+    why="POST_TOOL_CALL gets an error as text, just like a result.",
+)
+
+# Put on mcp's `ClientSession`, once that is loaded.
+MCP_CALL = Patch(
+    "call_tool",
+    ".results:call_mcp_tool",
+    reads=("name",),
+    why="CrewAI drops `isError`: for a server given by its URL, and in older versions for all.",
+)
+
+# Put on the modules that use it, one of which has moved.
+PARSE_ARGUMENTS = Patch(
+    "parse_tool_call_args",
+    ".slips:parse_arguments",
+    reads=("func_args", "func_name"),
+    why="No hook runs for a call whose arguments are no JSON.",
+)
 
 # Put on the class of an agent's tool cache, which may be the app's own.
 CACHE_METHODS = [
@@ -79,6 +107,22 @@ ADAPTER = Adapter(
             ".redaction:provider_hooks",
             reads=("messages",),
             why="No hook can go before the app's global ones, to see what they change.",
+        ),
+        Patch("crewai:BaseLLM._track_token_usage_internal", ".models:track_usage", why=_NO_USAGE),
+        Patch(
+            "crewai.tools.tool_usage:ToolUsage.parse_tool_calling",
+            ".slips:parse_action",
+            why="No hook runs for an action whose tool doesn't exist, or whose input is malformed.",
+        ),
+        Patch(
+            "crewai.agent.core:AgentExecutor._execute_single_native_tool_call",
+            ".tools:unless_corrected",
+            why="No hook can keep a refusal from becoming the answer, under `result_as_answer`.",
+        ),
+        Patch(
+            "crewai.tools.mcp_tool_wrapper:MCPToolWrapper._run",
+            ".results:run_remote_tool",
+            why="It returns its errors as text, and emits no event for them.",
         ),
         Patch(
             "crewai:Agent._check_execution_error",

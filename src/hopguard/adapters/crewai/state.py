@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class CrewRunState:
         self.started = False
         self.over = False
         self.steps: dict[int, AgentRun] = {}  # who ran each task, by the task's identity
+        self.old_outputs: dict[int, Any] = {}  # what each task held when it began, by the same
         self._failure: Exception | None = None
 
     @property
@@ -42,6 +44,10 @@ class CrewRunState:
         """Whether an observed crew runs on in its thread, after its caller has given up."""
         return self.over and self.run.guard.mode == "observe"
 
+    def has_finished(self, task: Any) -> bool:
+        """A task keeps its output from an earlier kickoff, which may have served another user."""
+        return task.output is not self.old_outputs.get(id(task), task.output)
+
     def check(self) -> None:
         self.run.check()
         if self._failure is not None:
@@ -53,11 +59,14 @@ class CrewRunState:
 
         CrewAI swallows or retries every exception but ``HookAborted``, and in a tool even that.
         So the error is kept, each later step aborts too, and the caller gets it from `running`.
+        A correction stops nothing, and is raised as it is.
         """
         try:
             self.check()
             yield
         except Exception as error:
+            if is_correction(error):
+                raise
             self._failure = self._failure or error
             reason = error.summary if isinstance(error, Violation) else type(error).__name__
             raise HookAborted(reason, source="hopguard") from None
@@ -78,6 +87,18 @@ class CrewRunState:
         return None if self._failure is not None else error
 
 
+def is_correction(error: BaseException) -> bool:
+    return isinstance(error, Violation) and error.outcome == "corrected"
+
+
+@dataclass
+class CrewDelegation:
+    """Equal delegations in one model turn count as one, and are refused alike."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    counted: bool = False
+
+
 @dataclass
 class CrewAgentState:
     """A CrewAI agent in control."""
@@ -85,7 +106,8 @@ class CrewAgentState:
     agent: Any
     handle: AgentRun
     executor: Any = None
-    said: set[tuple[str, ...]] = field(default_factory=set)  # delegations of this model turn
+    said: dict[tuple[str, ...], CrewDelegation] = field(default_factory=dict)  # in this model turn
+    corrections: set[str] = field(default_factory=set)  # the results that we gave in it
     error: BaseException | None = None  # of its last try, since CrewAI retries
 
 
@@ -97,6 +119,8 @@ class CrewToolCall:
     cache: CacheScope
     ending: ExitStack = field(default_factory=ExitStack)
     refusal: str | None = None
+    names: tuple[str, ...] = ()  # all that its tool goes by
+    failed: bool = False  # on its MCP server, though the tool returns that as its result
 
 
 @dataclass(frozen=True)
@@ -108,6 +132,7 @@ class CrewFrame:
     delegate: CrewAgentState | None = None  # whom the running delegation tool is about to call
     in_model: bool = False  # a model's `call` may go through its base class's, or call itself
     in_cache: bool = False  # and so may a cache's methods
+    tokens: list[int] | None = None  # collects what the model call that is running reports
 
 
 class CrewBatch:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from crewai.hooks import HookAborted, InterceptionPoint
@@ -11,13 +12,18 @@ from crewai.hooks.dispatch import get_scoped_hooks, scoped_hooks
 from crewai.tools.agent_tools.ask_question_tool import AskQuestionTool
 from crewai.tools.agent_tools.delegate_work_tool import DelegateWorkTool
 
-from hopguard import ToolBlocked
+from hopguard import Violation
+from hopguard.adapters import PatchedCall, result_for
+from hopguard.adapters.crewai.results import was_returned
+from hopguard.adapters.crewai.slips import count_slip
 from hopguard.adapters.crewai.state import (
     FRAMES,
     CrewAgentState,
+    CrewDelegation,
     CrewFrame,
     CrewRunState,
     CrewToolCall,
+    is_correction,
     name_of,
     where,
 )
@@ -32,6 +38,14 @@ def gating() -> AbstractContextManager[Any]:
     return scoped_hooks(hooks)
 
 
+def unless_corrected(call: PatchedCall, _: object) -> Any:
+    """Under ``result_as_answer``, a correction meant for the model would be the user's answer."""
+    outcome, here = call.proceed(), where()
+    if here and here.seat and outcome["result"] in here.seat.corrections:
+        return {**outcome, "original_tool": None}
+    return outcome
+
+
 def _before(context: Any) -> None:
     here = where()
     if here is None or (seat := here.seat) is None:
@@ -39,20 +53,32 @@ def _before(context: Any) -> None:
     call = CrewToolCall(context.tool_input, here.state.run.cache_scope())
     with here.state.aborting():
         tool = getattr(getattr(context.tool, "func", None), "__self__", None)
-        if isinstance(tool, (DelegateWorkTool, AskQuestionTool)):
-            _delegate(here.state, seat, tool, call)
-        else:
-            _gate(here.state, seat, context, tool, call)
+        try:
+            if isinstance(tool, (DelegateWorkTool, AskQuestionTool)):
+                _delegate(here.state, seat, context.tool_name, tool, call)
+            else:
+                _gate(here.state, seat, context, tool, call)
+        except Violation as error:
+            if is_correction(error):
+                seat.corrections.add(result_for(error))
+            elif error.outcome != "blocked":
+                raise
+            call.refusal = result_for(error)
     if call.refusal is not None:
         call.ending.enter_context(FRAMES.at(replace(here, call=call)))
         raise HookAborted("A rule forbids this call.", source="hopguard")
 
 
 def _after(context: Any) -> str | None:
-    frame = FRAMES.get()
-    call = frame.call if isinstance(frame, CrewFrame) else None
-    if call is None or call.arguments is not context.tool_input:
-        return None  # one of the app's hooks blocked the call before ours saw it
+    frame, returned = FRAMES.get(), was_returned(context.raw_tool_result)
+    if not isinstance(frame, CrewFrame):
+        return None
+    if (call := frame.call) is None or call.arguments is not context.tool_input:
+        # One of the app's hooks blocked the call before ours saw it, or ours stopped the crew.
+        seat = frame.seat if where() else None
+        return count_slip(seat, context.tool_name, context.tool_input) if seat else None
+    if frame.tool is not None:
+        frame.tool.failed = call.failed or not returned
     call.ending.close()
     return call.refusal
 
@@ -61,18 +87,13 @@ def _gate(
     state: CrewRunState, seat: CrewAgentState, context: Any, tool: Any, call: CrewToolCall
 ) -> None:
     model = getattr(context.tool, "args_schema", None)
-    try:
-        cleared = seat.handle.call_tool(
-            context.tool_name,
-            call.arguments,
-            schema=model and model.model_json_schema,
-            aliases=_aliases(context, tool),
-        )
-    except ToolBlocked as error:
-        call.refusal = str(error)
-    else:
-        call.ending.enter_context(cleared)
-        call.ending.enter_context(FRAMES.at(CrewFrame(state, seat, call, tool=cleared)))
+    name, aliases = context.tool_name, _aliases(context, tool)
+    call.names = (name, *aliases)
+    cleared = seat.handle.call_tool(
+        name, call.arguments, schema=model and model.model_json_schema, aliases=aliases
+    )
+    call.ending.enter_context(cleared)
+    call.ending.enter_context(FRAMES.at(CrewFrame(state, seat, call, tool=cleared)))
 
 
 def _aliases(context: Any, tool: Any) -> tuple[str, ...]:
@@ -85,31 +106,51 @@ def _aliases(context: Any, tool: Any) -> tuple[str, ...]:
     return tuple(name for name in names if name and name != context.tool_name)
 
 
-def _delegate(state: CrewRunState, seat: CrewAgentState, tool: Any, call: CrewToolCall) -> None:
+def _delegate(
+    state: CrewRunState, seat: CrewAgentState, name: str, tool: Any, call: CrewToolCall
+) -> None:
     """Start the coworker now: CrewAI may answer a repeat itself, and the model then asks again."""
     given = call.arguments if isinstance(call.arguments, dict) else {}
     asks = "question" if isinstance(tool, AskQuestionTool) else "task"
     coworker, task, context = given.get("coworker"), given.get(asks), given.get("context")
     if not (isinstance(coworker, str) and isinstance(task, str) and isinstance(context, str)):
-        return  # CrewAI tells the model what is missing
+        seat.handle.failed_call(name, call.arguments)
+        _left_to_crewai(state, seat, call)  # which tells the model what is missing
+        return
     # Private, but it is how the tool itself will read the name.
     wanted = tool.sanitize_agent_name(tool._get_coworker(coworker))
 
     def among(agents: Any) -> Any:
         return next((a for a in agents if tool.sanitize_agent_name(a.role) == wanted), None)
 
+    reachable = [name_of(offered) for offered in tool.agents]
     if (agent := among(tool.agents)) is None:
-        # One that exists, but isn't on offer for this task, is for CrewAI to turn down.
-        if among([seat.agent, *state.agents]) is None:
-            reachable = [name_of(offered) for offered in tool.agents]
-            seat.handle.hand_off(coworker or "(nobody)", reachable=reachable, task=task)
+        refuse = partial(seat.handle.hand_off, reachable=reachable, task=task, picked=True)
+        if (known := among([seat.agent, *state.agents])) is None:
+            refuse(coworker or "(nobody)")
+        elif known is seat.agent and state.run.can_correct:
+            refuse(seat.handle.name)
+        else:  # one that exists, but isn't on offer for this task, is for CrewAI to turn down
+            seat.handle.failed_call(name, call.arguments)
+        _left_to_crewai(state, seat, call)
         return
     said = (name_of(agent), task, context)
-    side_by_side = said in seat.said
-    seat.said.add(said)
-    handle = state.run.start_agent(
-        name_of(agent), under=seat.handle, task=task, said=None if side_by_side else said
-    )
+    same = seat.said.setdefault(said, CrewDelegation())
+    with same.lock:
+        handle = state.run.start_agent(
+            name_of(agent),
+            under=seat.handle,
+            task=task,
+            said=None if same.counted else said,
+            picked=True,
+            receivers=reachable,
+        )
+        same.counted = True
     delegate = CrewAgentState(agent, handle)
     call.ending.callback(lambda: handle.end(delegate.error))
     call.ending.enter_context(FRAMES.at(CrewFrame(state, seat, call, delegate=delegate)))
+
+
+def _left_to_crewai(state: CrewRunState, seat: CrewAgentState, call: CrewToolCall) -> None:
+    """Let `_after` know that this call has been counted."""
+    call.ending.enter_context(FRAMES.at(CrewFrame(state, seat, call)))
