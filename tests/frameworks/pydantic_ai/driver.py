@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import uuid
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
@@ -15,23 +16,29 @@ from pydantic_ai import (
     DeferredToolRequests,
     Tool,
     ToolOutput,
+    capture_run_messages,
 )
 from pydantic_ai.agent import WrapperAgent
 from pydantic_ai.capabilities import Hooks, NativeTool, ProcessHistory
 from pydantic_ai.messages import (
     ModelMessagesTypeAdapter,
     ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
     TextPart,
+    TextPartDelta,
     ToolCallPart,
+    ToolReturnPart,
     UserPromptPart,
 )
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from pydantic_ai.native_tools import XSearchTool
+from pydantic_ai.usage import RequestUsage
 
 import hopguard
 from hopguard.adapters.pydantic_ai import ADAPTER
 from hopguard.testing.conformance import Driver
-from hopguard.testing.conformance.world import Call, Pass, Say, redacted
+from hopguard.testing.conformance.world import TOKENS, Call, Pass, Say, redacted
 
 PICTURE = BinaryContent(b"ABC", media_type="image/png")
 ROLES = {"system-prompt": "system", "user-prompt": "user", "text": "assistant"}
@@ -61,9 +68,31 @@ def part_for(action):
     return ToolCallPart(name, json.dumps(args), uuid.uuid4().hex)
 
 
+def usage():
+    return RequestUsage(input_tokens=TOKENS - 10, output_tokens=10)
+
+
+class ScriptedModel(FunctionModel):
+    """Reports its usage at the end of a stream, as providers do, in place of an estimate."""
+
+    @asynccontextmanager
+    async def request_stream(self, *args, **kwargs):
+        async with super().request_stream(*args, **kwargs) as stream:
+            events = stream._get_event_iterator
+
+            async def then_usage():
+                async for event in events():
+                    yield event
+                stream._usage = usage()
+
+            stream._get_event_iterator = then_usage
+            yield stream
+
+
 def model(world, name):
     async def respond(messages, info):
-        return ModelResponse([part_for(a) for a in world.respond(name, flatten(messages, info))])
+        actions = world.respond(name, flatten(messages, info))
+        return ModelResponse([part_for(action) for action in actions], usage=usage())
 
     async def stream(messages, info):
         for index, part in enumerate((await respond(messages, info)).parts):
@@ -74,7 +103,7 @@ def model(world, name):
                     index: DeltaToolCall(part.tool_name, part.args, tool_call_id=part.tool_call_id)
                 }
 
-    return FunctionModel(respond, stream_function=stream)
+    return ScriptedModel(respond, stream_function=stream)
 
 
 def redact(messages):
@@ -94,16 +123,34 @@ def hooks_for(world):
     return Hooks(before_model_request=on_model, before_tool_execute=on_tool)
 
 
-async def arun(agent, text, style="async", **options):
-    """Run once, and return the output and the history."""
+def error_as_text(ctx, *, error, **_):
+    if not isinstance(error, ValueError):
+        raise error
+    return str(error)
+
+
+def text_in(event):
+    if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+        return event.part.content
+    is_delta = isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta)
+    return event.delta.content_delta if is_delta else ""
+
+
+async def arun(agent, text, style="async", shown=None, **options):
+    """Run once, and return the output and the history. A stream adds its text to ``shown``."""
+    shown = [] if shown is None else shown
     if style == "async":
         result = await agent.run(text, **options)
     elif style == "stream":
         async with agent.run_stream(text, **options) as stream:
-            return await stream.get_output(), stream.all_messages()
+            output = await stream.get_output()
+            shown.append(stream.response.text or "")
+            return output, stream.all_messages()
     elif style == "events":
         async with agent.run_stream_events(text, **options) as events:
-            (result,) = [e.result async for e in events if isinstance(e, AgentRunResultEvent)]
+            events = [event async for event in events]
+        shown += map(text_in, events)
+        (result,) = [e.result for e in events if isinstance(e, AgentRunResultEvent)]
     else:
         async with agent.iter(text, **options) as run:
             async for _ in run:
@@ -112,14 +159,14 @@ async def arun(agent, text, style="async", **options):
     return result.output, result.all_messages()
 
 
-def run_once(agent, text, style, **options):
+def run_once(agent, text, style, shown=None, **options):
     if style == "sync":
         result = agent.run_sync(text, **options)
         return result.output, result.all_messages()
     if style == "stream_sync":
         with agent.run_stream_sync(text, **options) as stream:
             return stream.get_output(), stream.all_messages()
-    return asyncio.run(arun(agent, text, style, **options))
+    return asyncio.run(arun(agent, text, style, shown, **options))
 
 
 def approve(requests, history):
@@ -142,13 +189,17 @@ class PydanticAIDriver(Driver):
     adapter = ADAPTER
     hosted_tool = "x_search"
     styles = ("sync", "async", "stream", "stream_sync", "events", "iter")
+    streams = ("stream", "events")
     passes_by = "delegation"
     own_spans = False
     gaps = {  # noqa: RUF012
         "test_a_fixed_pipeline_of_five_is_untouched": (
             "Pydantic AI has no fixed steps. A pipeline is the app's own code running five "
             "agents, and in one request each of those runs is a transfer."
-        )
+        ),
+        "test_no_later_step_of_a_pipeline_runs_after_the_last_answer": (
+            "A pipeline is the app's own code, and each of its runs is a request of its own."
+        ),
     }
 
     def build(self, app, hooks=False):
@@ -174,13 +225,16 @@ class PydanticAIDriver(Driver):
             passes = [ToolOutput(asking(n), name=f"hand_off_to_{n}") for n in spec.passes_to]
             hosted = [NativeTool(XSearchTool())] if spec.hosted else []
             redacts = [ProcessHistory(redact)] if spec.redacts else []
+            may_fail = "verify_identity" in spec.tools
+            fails = [Hooks(tool_execute_error=error_as_text)] if may_fail else []
             built[name] = Agent(
                 model(world, name),
                 name=name,
                 instructions=f"You are {name}.",
                 tools=[*tools, *(Tool(asking(n), name=n) for n in spec.delegates_to)],
                 output_type=[str, DeferredToolRequests, *passes],
-                capabilities=[*([hooks_for(world)] if hooks else []), *hosted, *redacts],
+                capabilities=[*([hooks_for(world)] if hooks else []), *hosted, *redacts, *fails],
+                retries=10 if world.invents_tools else None,
             )
             built[name].instrument = self.own_spans
         return list(built.values())
@@ -224,15 +278,25 @@ class PydanticAIDriver(Driver):
 
     def run(self, app, text, style, conversation=None):
         histories = {} if app.histories is None else app.histories
+        shown = app.world.shown
         for agent in app.steps:
-            text, history = run_once(
-                agent, text, style, message_history=histories.get(conversation)
-            )
+            with capture_run_messages() as captured:
+                try:
+                    earlier = histories.get(conversation)
+                    text, history = run_once(agent, text, style, shown, message_history=earlier)
+                except hopguard.Violation:
+                    histories[conversation] = captured
+                    raise
             while isinstance(text, DeferredToolRequests):
                 app.world.hooked.append("paused")
-                text, history = run_once(agent, None, style, **approve(text, history))
+                text, history = run_once(agent, None, style, shown, **approve(text, history))
         histories[conversation] = history
         return text
+
+    def stored_calls(self, app, conversation):
+        parts = [part for message in app.histories[conversation] for part in message.parts]
+        calls = [part.tool_call_id for part in parts if isinstance(part, ToolCallPart)]
+        return calls, [part.tool_call_id for part in parts if isinstance(part, ToolReturnPart)]
 
     def run_with_picture(self, app, text, style):
         return self.run(app, [text, PICTURE], style)

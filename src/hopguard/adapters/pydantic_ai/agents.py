@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager
 from contextvars import copy_context
 from typing import Any, Literal, NamedTuple
 
+from opentelemetry.trace import Span
 from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 
-from hopguard import Guard
+from hopguard import Guard, Violation
 from hopguard.adapters import AgentRun, Frames, PatchedCall, Run
+from hopguard.adapters.pydantic_ai.endings import Ending
 from hopguard.adapters.pydantic_ai.hooks import HookWindow
 from hopguard.adapters.pydantic_ai.messages import text_of, user_turns
 from hopguard.adapters.pydantic_ai.prompts import PromptReader
@@ -21,12 +23,14 @@ _WORDS = "hopguard_request"  # in the metadata of a paused receiver's last reque
 
 # "call" is a tool or an output function. "block" is the app's own code under `async with`.
 Kind = Literal["call", "hook", "block"]
+CallKey = tuple[str | None, str]  # a call's ID, and its tool
 
 
 class PydanticFrame(NamedTuple):
     state: PydanticRunState
     kind: Kind
     arguments: Any
+    picked: bool  # the model asked for this hand-off, and can be told of a refusal
 
 
 # An agent may be under several guards, and each has a frame of its own.
@@ -39,22 +43,32 @@ def _frames() -> GuardFrames:
 
 
 class PydanticRunState:
-    agent: AgentRun
     reader: PromptReader
+    output_type: Any
 
-    def __init__(self, guard: Guard, target: Any, call: PatchedCall, window: HookWindow) -> None:
+    def __init__(
+        self, guard: Guard, target: Any, call: PatchedCall, window: HookWindow, ending: Ending
+    ) -> None:
         prompt, options = call["user_prompt"], call.kwargs
         self.target = target
         self.window = window
+        self.ending = ending
         self.used = False
-        self.gated: set[tuple[str | None, str]] = set()  # this step's cleared calls: ID and tool
+        self.run_id: str | None = None
+        self._agent: AgentRun | None = None
+        self.receivers: list[str] = []  # those that its model was last offered
+        # This step's calls: those cleared, those left to the app, and those of made-up tools.
+        self.gated: set[CallKey] = set()
+        self.deferred: set[CallKey] = set()
+        self.refused: dict[CallKey, Violation] = {}
         self.called_in = copy_context()
         self.caller = _frames().get(guard)
         self.task = text_of(prompt)
 
         conversation = options.get("conversation")
         history = options.get("message_history") or getattr(conversation, "messages", ())
-        resumes = prompt is None and options.get("deferred_tool_results") is not None
+        self.results = options.get("deferred_tool_results")
+        resumes = prompt is None and self.results is not None
         paused = history[-1].run_id if resumes and history else None
         self.words = _kept_words(history, paused) or _words(history, prompt)
         self.given = [
@@ -71,6 +85,33 @@ class PydanticRunState:
         )
         self._deps = options.get("deps")
         self.said = self._said(prompt)
+        ending.runs.append(self.run)
+
+    @property
+    def agent(self) -> AgentRun:
+        """An agent that was refused at its start has none. Its run only gives the last answer."""
+        if self._agent is None:
+            self.ending.check()
+        assert self._agent is not None
+        return self._agent
+
+    async def start(self, span: Span | None) -> None:
+        self._agent = await self.run.astart_agent(
+            self.target.name or "agent",
+            task=self.task,
+            said=self.said,
+            span=span,
+            picked=self.caller is not None and self.caller.picked,
+            receivers=self.caller.state.receivers if self.caller else (),
+        )
+        self.reader = PromptReader(self._agent)
+
+    def refuses(self, error: Violation) -> bool:
+        """Whether ``error`` is to be a call's result. A stop is raised at the next model call.
+
+        One that has stopped some other guard's request is the tool's own error.
+        """
+        return error.outcome in ("blocked", "corrected") or self.ending.stop is not None
 
     def _said(self, prompt: Any) -> Any:
         """A delegate's job is often not in its prompt, but in its caller's arguments or deps."""
@@ -79,8 +120,11 @@ class PydanticRunState:
         deps = None if self._deps is self.caller.state._deps else self._deps
         return [prompt, self.caller.arguments, deps]
 
-    def at(self, kind: Kind, arguments: Any = None) -> AbstractContextManager[None]:
-        return _FRAMES.at({**_frames(), self.run.guard: PydanticFrame(self, kind, arguments)})
+    def at(
+        self, kind: Kind, arguments: Any = None, *, picked: bool = False
+    ) -> AbstractContextManager[None]:
+        frame = PydanticFrame(self, kind, arguments, picked)
+        return _FRAMES.at({**_frames(), self.run.guard: frame})
 
     def pause(self, history: Sequence[ModelMessage]) -> None:
         self.run.pause(history[-1].run_id)
@@ -112,8 +156,8 @@ def states_for(agent: Any, call: PatchedCall) -> list[PydanticRunState]:
         if frame.kind == "block" and frame.state.run.is_current():
             return frame.state.called_in.copy().run(states_for, agent, call)
     inherited = [guard for guard, frame in frames.items() if _delegates(frame)]
-    window = HookWindow()
-    return [PydanticRunState(guard, agent, call, window) for guard in guards_of(agent, inherited)]
+    window, ending, guards = HookWindow(), Ending(), guards_of(agent, inherited)
+    return [PydanticRunState(guard, agent, call, window, ending) for guard in guards]
 
 
 def _delegates(frame: PydanticFrame) -> bool:

@@ -5,9 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext
+from pydantic import ValidationError
+from pydantic_ai import (
+    AgentRunResult,
+    CallToolsNode,
+    DeferredToolRequests,
+    ModelRequestNode,
+    ModelRetry,
+    RunContext,
+)
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.output import OutputContext
@@ -17,7 +24,7 @@ from pydantic_graph import End
 
 from hopguard import ToolBlocked, Violation
 from hopguard.adapters import PatchedCall
-from hopguard.adapters.pydantic_ai import tools
+from hopguard.adapters.pydantic_ai import deferred, tools
 from hopguard.adapters.pydantic_ai.agents import GuardFrames, PydanticRunState
 from hopguard.adapters.pydantic_ai.models import (
     ModelAttempt,
@@ -26,12 +33,15 @@ from hopguard.adapters.pydantic_ai.models import (
     report_tools,
     settings_of,
 )
-from hopguard.adapters.pydantic_ai.prompts import PromptReader
 
 
 @dataclass
-class ShowingCapability(AbstractCapability[Any]):
-    """Opens the `HookWindow` ahead of each kind of hook. A `GuardCapability` closes it."""
+class OutermostCapability(AbstractCapability[Any]):
+    """Comes ahead of the app's hooks, once for all of the run's guards.
+
+    It opens the `HookWindow`, which a `GuardCapability` closes. It also gives the last answer, so
+    that no hook or validator works on that.
+    """
 
     states: list[PydanticRunState]
 
@@ -41,8 +51,14 @@ class ShowingCapability(AbstractCapability[Any]):
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> Any:
+        ending = self.states[0].ending
         try:
+            ending.check()
             return await handler(await self.before_model_request(ctx, request_context))
+        except Violation as error:
+            if not ending.take_answer(error):
+                raise
+            return ending.response()
         finally:
             self.states[0].window.close(request_context)
 
@@ -54,6 +70,28 @@ class ShowingCapability(AbstractCapability[Any]):
         return request_context
 
     prepare_model_request = before_model_request
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
+    ) -> Any:
+        ending = self.states[0].ending
+        if ending.answer is not None and output_context.tool_call is None:
+            return ending.answer
+        try:
+            return await handler(output)
+        except Violation as error:
+            # A response isn't in the history while the app reads its output from a stream. No
+            # model call follows that, so no model can be told of a refusal.
+            is_streamed = not isinstance(ctx.messages[-1], ModelResponse)
+            if output_context.tool_call is not None and not is_streamed:
+                raise  # it becomes the result of that call
+            is_last_chance = is_streamed and not ctx.partial_output
+            if error.outcome == "corrected" and not is_last_chance:
+                raise ModelRetry(str(error)) from error
+            if not ending.take_answer(error):
+                raise
+            ending.delivered = is_streamed
+            return ending.answer
 
 
 def after_each_hook(call: PatchedCall, frames: GuardFrames) -> Any:
@@ -79,13 +117,19 @@ class GuardCapability(AbstractCapability[Any]):
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
         state = self.state
-        agent = state.agent = await state.run.astart_agent(
-            state.target.name or "agent",
-            task=state.task,
-            said=state.said,
-            span=tools.their_span("gen_ai.agent.call.id", ctx.run_id),
-        )
-        state.reader = PromptReader(agent)
+        state.run_id = ctx.run_id
+        try:
+            state.ending.check()  # another of its guards may have refused it
+            await state.start(tools.their_span("gen_ai.agent.call.id", ctx.run_id))
+        except Violation as error:
+            if not state.ending.take_answer(error):
+                raise
+            with state.at("block"):
+                answered: AgentRunResult[Any] = await handler()
+            return answered
+        agent = state.agent
+        if state.results is not None:
+            deferred.report_resumed(state, ctx.messages, state.results)
         try:
             with agent.inside(), state.at("block"):
                 result: AgentRunResult[Any] = await handler()
@@ -97,20 +141,33 @@ class GuardCapability(AbstractCapability[Any]):
         return result
 
     async def wrap_node_run(self, ctx: RunContext[Any], *, node: Any, handler: Any) -> Any:
-        with self.state.at("hook"):
+        state, ending = self.state, self.state.ending
+        with state.at("hook"):
             result = await handler(node)
-        if isinstance(result, End):
-            self.state.run.check()
-            # Those that an output function returns are a delegate's, which has dealt with them.
-            if isinstance(result.data.output, DeferredToolRequests) and not result.data.tool_name:
-                await self._pause(ctx, result.data.output)
+        if isinstance(result, ModelRequestNode):
+            deferred.report_handled(state, result.request)
+            ending.take_answer()
+        elif isinstance(result, End) and not ending.delivered:
+            try:
+                ending.check()
+                # Those that an output function returns are a delegate's, which has dealt with them.
+                if (
+                    isinstance(result.data.output, DeferredToolRequests)
+                    and not result.data.tool_name
+                ):
+                    await self._pause(ctx, result.data.output)
+            except Violation as error:
+                # After any other node, `run_stream` has already given the app its output.
+                if not (isinstance(node, CallToolsNode) and ending.take_answer(error)):
+                    raise
+                return ending.one_more_step(ctx.messages)
         return result
 
     async def _pause(self, ctx: RunContext[Any], requests: DeferredToolRequests) -> None:
         # `run_stream` validates no external call, and a hook may defer a call ahead of the gate.
         for call in requests.calls:
             tool = ctx.tool_manager.get_tool_def(call.tool_name) if ctx.tool_manager else None
-            await tools.clear_external(self.state, call, tool)
+            await deferred.clear_external(self.state, call, tool)
         self.state.pause(ctx.messages)
 
     async def wrap_model_request(
@@ -144,7 +201,7 @@ class GuardCapability(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
         self.attempt.answered, self.attempt = True, ModelAttempt(self.attempt.settings)
-        report_response(self.state.agent, request_context, response)
+        report_response(self.state, request_context, response)
         return response
 
     async def wrap_tool_validate(
@@ -156,15 +213,24 @@ class GuardCapability(AbstractCapability[Any]):
         args: Any,
         handler: Any,
     ) -> dict[str, Any]:
-        validated: dict[str, Any] = await handler(args)
-        if tool_def.kind == "external":
+        state = self.state
+        with tools.refusal_as_result(state):
+            state.ending.check()  # or a call that needs approval would pause a stopped run
             try:
-                await tools.clear_external(self.state, call, tool_def)
-            except ToolBlocked as error:
-                raise ToolFailed(str(error)) from error
+                validated: dict[str, Any] = await handler(args)
+            except (ValidationError, ModelRetry):
+                state.agent.failed_call(call.tool_name, call.args or {})
+                raise
+            if tool_def.kind == "external":
+                await deferred.clear_external(state, call, tool_def)
         return validated
 
     async def wrap_output_process(
         self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
     ) -> Any:
-        return await tools.process_output(self.state, output_context, output, handler)
+        try:
+            return await tools.process_output(
+                self.state, output_context, output, handler, partial=ctx.partial_output
+            )
+        except ToolBlocked as error:
+            raise ModelRetry(str(error)) from error

@@ -16,7 +16,9 @@ from pydantic_ai.native_tools import AbstractNativeTool, MCPServerTool
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
+from hopguard import Violation
 from hopguard.adapters import AgentRun, HostedTool
+from hopguard.adapters.pydantic_ai.agents import PydanticRunState
 from hopguard.adapters.pydantic_ai.prompts import InstructionChange, PromptReader
 from hopguard.adapters.pydantic_ai.team import HAND_OFF_PREFIXES, addressee, receivers
 
@@ -147,15 +149,25 @@ def report_tools(agent: AgentRun, request: ModelRequestContext) -> None:
     agent.check_tools(_hosted_tools(request.model, request.model_request_parameters))
 
 
-def report_response(agent: AgentRun, request: ModelRequestContext, response: ModelResponse) -> None:
+def report_response(
+    state: PydanticRunState, request: ModelRequestContext, response: ModelResponse
+) -> None:
+    """Also note the guard's refusals of calls whose tool doesn't exist."""
+    agent, text, calls = state.agent, response.text or "", response.tool_calls
+    agent.after_model(text, [call.tool_name for call in calls], response.usage.total_tokens or None)
     offered = request.model_request_parameters
     tools = [tool.name for tool in (*offered.function_tools, *offered.output_tools)]
-    # A model may get only the prefix wrong, also of a tool that leads to no agent.
-    addressees = set(map(addressee, tools))
-    agent.after_model(
-        [c.tool_name for c in response.tool_calls if addressee(c.tool_name) not in addressees],
-        offered=tools,
-        receivers=receivers(tools, agent.run.guard),
-        text=response.text or "",
-        prefixes=HAND_OFF_PREFIXES,
-    )
+    state.receivers, state.refused = receivers(tools, agent.run.guard), {}
+    for call in (call for call in calls if call.tool_name not in tools):
+        # A model may get only the prefix wrong, also of a tool that leads to no agent.
+        is_near = addressee(call.tool_name) in map(addressee, tools)
+        try:
+            agent.failed_call(
+                call.tool_name,
+                call.args or {},
+                receivers=state.receivers,
+                text=text,
+                prefixes=() if is_near else HAND_OFF_PREFIXES,
+            )
+        except Violation as error:
+            state.refused[call.tool_call_id, call.tool_name] = error

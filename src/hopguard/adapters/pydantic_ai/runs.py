@@ -12,9 +12,13 @@ from pydantic_ai import Agent
 from hopguard import ConfigurationError, Guard
 from hopguard.adapters import PatchedCall, cannot_guard
 from hopguard.adapters.pydantic_ai.agents import PydanticRunState, states_for
-from hopguard.adapters.pydantic_ai.capability import GuardCapability, ShowingCapability
+from hopguard.adapters.pydantic_ai.capability import GuardCapability, OutermostCapability
 from hopguard.adapters.pydantic_ai.messages import PydanticItems, split
+from hopguard.adapters.pydantic_ai.outputs import holds_text
+from hopguard.adapters.pydantic_ai.refusals import StreamedHandOffs
 from hopguard.adapters.pydantic_ai.team import enrol, guards_of, unwrap
+
+_OURS = (GuardCapability, OutermostCapability, StreamedHandOffs)
 
 
 def attach(app: Any, guard: Guard) -> Any:
@@ -42,6 +46,15 @@ def start(call: PatchedCall) -> Any:
     return call.proceed(**_prepare(call)[1])
 
 
+def start_stream(call: PatchedCall) -> Any:
+    """For `run_stream`, in which `run_stream_sync` also ends."""
+    states, changes = _prepare(call)
+    if recovering := [state for state in states if state.run.recovers]:
+        given = changes.get("capabilities") or call.kwargs["capabilities"]
+        changes = {"capabilities": [*given, StreamedHandOffs(recovering)]}
+    return call.proceed(**changes)
+
+
 def name_and_start(call: PatchedCall) -> Any:
     """For a method whose body runs at once, with this wrapper between it and its caller."""
     _name_after_callers_variable(call)
@@ -50,6 +63,8 @@ def name_and_start(call: PatchedCall) -> Any:
 
 def iterate(call: PatchedCall) -> Any:
     states, changes = _prepare(call)
+    for state in states:
+        state.output_type = call.kwargs.get("output_type") or call.instance.output_type
     block = call.proceed(**changes)
     return _guarded(call.instance, states, block) if states else block
 
@@ -74,9 +89,9 @@ def _prepare(call: PatchedCall) -> tuple[list[PydanticRunState], dict[str, Any]]
     states = states_for(agent, call)
     if not (ours or states):
         return [], {}
-    theirs = [item for item in given if not isinstance(item, (GuardCapability, ShowingCapability))]
-    showing = [ShowingCapability(states)] if states else []
-    return states, {"capabilities": [*showing, *theirs, *map(GuardCapability, states)]}
+    theirs = [item for item in given if not isinstance(item, _OURS)]
+    outermost = [OutermostCapability(states)] if states else []
+    return states, {"capabilities": [*outermost, *theirs, *map(GuardCapability, states)]}
 
 
 def _name_after_callers_variable(call: PatchedCall) -> None:
@@ -98,16 +113,20 @@ def _is_ours(module: object) -> bool:
 @asynccontextmanager
 async def _guarded(self: Any, states: list[PydanticRunState], block: Any) -> AsyncIterator[Any]:
     """The agent must be called ``self``: Pydantic AI skips such a frame when it names an agent."""
+    ending = states[0].ending
     with ExitStack() as stack:
+        stack.callback(ending.close_calls)
         for state in states:
             stack.enter_context(_opened(state))
         async with block as agent_run:
+            ending.graph = agent_run
             yield agent_run
 
 
 @contextmanager
 def _opened(state: PydanticRunState) -> Iterator[None]:
     state.used = True
+    state.run.can_answer(holds_text(state.output_type))
     state.run.open(hold=True)
     try:
         state.run.recall(state.words[:-1])

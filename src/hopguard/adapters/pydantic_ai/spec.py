@@ -12,6 +12,7 @@ _HOOKS = (
     "wrap_node_run",
     "wrap_output_process",
     "wrap_run",
+    "wrap_run_event_stream",
     "wrap_tool_validate",
 )
 _RUN_ARGUMENTS = (
@@ -23,11 +24,12 @@ _RUN_ARGUMENTS = (
     "deps",
     "infer_name",
     "message_history",
+    "output_type",
 )
 # The wrapper of each method that ends in `iter`. It depends on when the method names its agent.
 _RUN_METHODS = {
     "run": ".runs:start",
-    "run_stream": ".runs:start",
+    "run_stream": ".runs:start_stream",
     "run_sync": ".runs:name_and_start",
     "run_stream_sync": ".runs:name_and_start",
     "run_stream_events": ".runs:name_and_start",
@@ -42,6 +44,7 @@ ADAPTER = Adapter(
     needs=[
         *(f"pydantic_ai.capabilities:AbstractCapability.{hook}" for hook in _HOOKS),
         "pydantic_ai.agent:AbstractAgent._infer_name",
+        "pydantic_ai._tool_execution:_OutputCallResult",
     ],
     patches=[
         Patch(
@@ -80,6 +83,19 @@ ADAPTER = Adapter(
             ".tools:run_choice",
             reads=("action",),
             why="No hook is told which function a `Choice` stands for.",
+        ),
+        Patch(
+            "pydantic_ai.tool_manager:ToolManager.validate_tool_call",
+            ".refusals:unknown_tool",
+            reads=("call",),
+            why="No hook sees a call of a tool that doesn't exist, or can give it a result.",
+        ),
+        Patch(
+            "pydantic_ai._tool_execution:_ToolCallProcessor._run_output_tool_call",
+            ".refusals:output_tool",
+            reads=("call",),
+            why="A hook can refuse an output function only with `ModelRetry`, and by default the "
+            "second of those fails the run.",
         ),
     ],
 )

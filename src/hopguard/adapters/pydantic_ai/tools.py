@@ -1,4 +1,4 @@
-"""The gate on tools, on output functions, and on calls that are left for the app to make."""
+"""The gate on tools and on output functions."""
 
 from __future__ import annotations
 
@@ -13,13 +13,11 @@ from opentelemetry import trace
 from pydantic import BaseModel
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolRetryError
-from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.output import OutputContext
-from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 
-from hopguard import ConfigurationError, ToolBlocked
-from hopguard.adapters import PatchedCall, ToolRun
+from hopguard import ConfigurationError, Violation
+from hopguard.adapters import PatchedCall, ToolRun, result_for
 from hopguard.adapters.pydantic_ai.agents import GuardFrames, PydanticRunState
 from hopguard.adapters.pydantic_ai.team import receivers
 
@@ -45,13 +43,25 @@ class GatedToolset(WrapperToolset[Any]):
     ) -> Any:
         span = their_span("gen_ai.tool.call.id", ctx.tool_call_id)
         schema = _schema(tool, tool_args)
-        try:
+        with refusal_as_result(self.state):
             call = await self.state.agent.acall_tool(name, tool_args, schema=schema, span=span)
-            self.state.gated.add((ctx.tool_call_id, name))
-            with _running(self.state, call, tool_args):
-                return await super().call_tool(name, tool_args, ctx, tool)
-        except ToolBlocked as error:
-            raise ToolFailed(str(error)) from error  # unlike ModelRetry, it uses up no retry
+            self.state.gated.add(key := (ctx.tool_call_id, name))
+            try:
+                with _running(self.state, call, tool_args):
+                    return await super().call_tool(name, tool_args, ctx, tool)
+            except CallDeferred:
+                self.state.deferred.add(key)
+                raise
+
+
+@contextmanager
+def refusal_as_result(state: PydanticRunState) -> Iterator[None]:
+    try:
+        yield
+    except Violation as error:
+        if not state.refuses(error):
+            raise
+        raise ToolFailed(result_for(error)) from error  # unlike ModelRetry, it uses up no retry
 
 
 def _schema(tool: ToolsetTool[Any], arguments: dict[str, Any]) -> Mapping[str, Any] | None:
@@ -70,19 +80,11 @@ def _running(state: PydanticRunState, call: ToolRun, arguments: Any) -> Iterator
     with call, state.at("call", arguments):
         try:
             yield
-        except _CONTROL_FLOW:
-            call.end()  # no failure
+        except _CONTROL_FLOW as signal:
+            call.failed = not isinstance(signal, SkipToolExecution)  # which brings a result
+            call.paused |= isinstance(signal, ApprovalRequired)
+            call.end()  # its span shows no error
             raise
-
-
-async def clear_external(
-    state: PydanticRunState, call: ToolCallPart, tool: ToolDefinition | None
-) -> None:
-    """Gate a call that the app is to make after the run."""
-    if (key := (call.tool_call_id, call.tool_name)) not in state.gated:
-        schema = tool.parameters_json_schema if tool else None
-        (await state.agent.acall_tool(call.tool_name, call.args or {}, schema=schema)).end()
-        state.gated.add(key)
 
 
 async def process_output(
@@ -90,19 +92,21 @@ async def process_output(
     context: OutputContext,
     output: Any,
     handler: Callable[[Any], Awaitable[Any]],
+    *,
+    partial: bool,
 ) -> Any:
     """An output function is a tool, unless its name says that it hands off to an agent."""
     name = _function_name(state, context) if context.has_function else None
-    try:
-        if name is None or receivers([name], state.run.guard):
-            with state.at("call", output):
-                return await handler(output)
-        span = their_span("gen_ai.tool.call.id", getattr(context.tool_call, "tool_call_id", None))
-        call = await state.agent.acall_tool(name, _arguments(context, output), span=span)
-        with _running(state, call, output):
+    if name is None or receivers([name], state.run.guard):
+        if name is not None:
+            state.ending.check()
+        with state.at("call", output, picked=name is not None):
             return await handler(output)
-    except ToolBlocked as error:
-        raise ModelRetry(str(error)) from error
+    span = their_span("gen_ai.tool.call.id", getattr(context.tool_call, "tool_call_id", None))
+    call = await state.agent.acall_tool(name, _arguments(context, output), span=span)
+    call.paused = partial  # a stream calls it again with each chunk, and then with the whole
+    with _running(state, call, output):
+        return await handler(output)
 
 
 async def run_choice(choice: PatchedCall, frames: GuardFrames) -> Any:
@@ -110,7 +114,7 @@ async def run_choice(choice: PatchedCall, frames: GuardFrames) -> Any:
     action = choice["action"]
     function = action.func if isinstance(action, functools.partial) else action
     with ExitStack() as calls:
-        for state, _, picked in (frame for frame in frames.values() if frame.kind == "call"):
+        for state, _, picked, _ in (frame for frame in frames.values() if frame.kind == "call"):
             key = (picked,) if isinstance(picked, str) else ()
             own = getattr(function, "__name__", type(function).__name__)
             name = key[0] if key and own == "<lambda>" else own
