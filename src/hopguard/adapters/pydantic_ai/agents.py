@@ -12,7 +12,7 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 
 from hopguard import Guard, Violation
 from hopguard.adapters import AgentRun, Frames, PatchedCall, Run
-from hopguard.adapters.pydantic_ai.endings import Ending
+from hopguard.adapters.pydantic_ai.endings import PydanticEnding
 from hopguard.adapters.pydantic_ai.hooks import HookWindow
 from hopguard.adapters.pydantic_ai.messages import text_of, user_turns
 from hopguard.adapters.pydantic_ai.prompts import PromptReader
@@ -47,7 +47,12 @@ class PydanticRunState:
     output_type: Any
 
     def __init__(
-        self, guard: Guard, target: Any, call: PatchedCall, window: HookWindow, ending: Ending
+        self,
+        guard: Guard,
+        target: Any,
+        call: PatchedCall,
+        window: HookWindow,
+        ending: PydanticEnding,
     ) -> None:
         prompt, options = call["user_prompt"], call.kwargs
         self.target = target
@@ -156,7 +161,7 @@ def states_for(agent: Any, call: PatchedCall) -> list[PydanticRunState]:
         if frame.kind == "block" and frame.state.run.is_current():
             return frame.state.called_in.copy().run(states_for, agent, call)
     inherited = [guard for guard, frame in frames.items() if _delegates(frame)]
-    window, ending, guards = HookWindow(), Ending(), guards_of(agent, inherited)
+    window, ending, guards = HookWindow(), PydanticEnding(), guards_of(agent, inherited)
     return [PydanticRunState(guard, agent, call, window, ending) for guard in guards]
 
 

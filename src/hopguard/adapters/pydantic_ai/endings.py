@@ -21,7 +21,7 @@ from hopguard import Violation
 from hopguard.adapters import Run, result_for
 
 
-class Ending:
+class PydanticEnding:
     """All of one run's guards share it. The answer stands in for the model's next response."""
 
     def __init__(self) -> None:
