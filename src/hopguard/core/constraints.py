@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
@@ -117,56 +117,98 @@ def _check_count(count: int) -> None:
         raise ValueError(f"A request may have at most {MAX_CONSTRAINTS:,} constraints.")
 
 
+class _RuleLog:
+    """Rules in the order of their adding. It only grows, so sets can share the start of one."""
+
+    def __init__(self) -> None:
+        self.rules: list[Rule] = []
+        self.places: dict[str, int] = {}  # by each rule's key
+        self._names: dict[str, list[int]] = {}
+        self._globs: list[tuple[str, int]] = []
+        self._matched: dict[str, tuple[int, list[int]]] = {}  # how many were tried, and the hits
+
+    def add(self, rule: Rule) -> None:
+        place = self.places[rule.key] = len(self.rules)
+        self.rules.append(rule)
+        if (forbids := rule.constraint.forbids) is None:
+            return
+        if is_glob(forbids):
+            self._globs.append((forbids, place))
+        else:
+            self._names.setdefault(forbids, []).append(place)
+
+    def naming(self, tool: str, count: int) -> tuple[Rule, ...]:
+        """Return those of the first ``count`` rules whose ``forbids`` covers ``tool``."""
+        tried, hits = self._matched.get(tool, (0, []))
+        if new := self._globs[tried:]:
+            hits = hits + [place for glob, place in new if matches(tool, [glob])]
+            if tried or len(self._matched) < _CACHED_TOOLS:
+                self._matched[tool] = tried + len(new), hits
+        return tuple(self.rules[at] for at in (*self._names.get(tool, ()), *hits) if at < count)
+
+
 class ConstraintSet:
     """An immutable set of rules. A request's set builds on its guard's, and shares its index."""
 
-    def __init__(self, rules: Iterable[Rule] = (), base: ConstraintSet | None = None) -> None:
+    def __init__(
+        self,
+        rules: Sequence[Rule] = (),
+        base: ConstraintSet | None = None,
+        before: ConstraintSet | None = None,
+    ) -> None:
+        """``before`` is the set, on the same ``base``, that ``rules`` are added to."""
         self._base = base
-        self._own = tuple(rules)
-        self.rules: tuple[Rule, ...] = (base.rules if base else ()) + self._own
+        self._count: int = len(rules) + (before._count if before else 0)  # of its own rules
+        _check_count(self._count + (base._count if base else 0))
+        self._log: _RuleLog = before._log_to_extend() if before else _RuleLog()
         self._by_tool: dict[str, tuple[Rule, ...]] = {}
         self.unnamed: set[str] = set()  # tools that `naming` has found no rule for
-        _check_count(len(self.rules))
+        older = before or base
+        self.reads_tool_log: bool = older is not None and older.reads_tool_log
+        # Whether a condition may depend on who makes the call.
+        self.reads_agent: bool = older is not None and older.reads_agent
+        for rule in rules:
+            self._log.add(rule)
+            self.reads_tool_log |= rule.reads_tool_log
+            self.reads_agent |= bool(_WHO.search(rule.constraint.when or ""))
+        self._spare = [self._log]
 
     def plus(self, rules: Iterable[Rule]) -> ConstraintSet:
         """Add rules. Where IDs clash both apply, so nothing can loosen a request."""
-        new = tuple({r.key: r for r in rules if r.key not in self.keys}.values())
+        new = tuple({r.key: r for r in rules if not self._has(r.key)}.values())
         if not new:
             return self
-        added = (
-            ConstraintSet(self._own + new, self._base) if self._base else ConstraintSet(new, self)
-        )
-        vars(added)["keys"] = self.keys.union(rule.key for rule in new)  # not from scratch
-        return added
+        return ConstraintSet(new, self._base, self) if self._base else ConstraintSet(new, self)
 
     def naming(self, tool: str) -> tuple[Rule, ...]:
         """Return the rules whose ``forbids`` covers ``tool``."""
         found = self._by_tool.get(tool)
         if found is None:
             found = self._base.naming(tool) if self._base else ()
-            names, globs = self._index
-            found += (
-                *names.get(tool, ()),
-                *(rule for glob, rule in globs if matches(tool, [glob])),
-            )
+            found += self._log.naming(tool, self._count)
             if len(self._by_tool) < _CACHED_TOOLS:
                 self._by_tool[tool] = found
                 if not found:
                     self.unnamed.add(tool)
         return found
 
+    def _has(self, key: str) -> bool:
+        own = self._log.places.get(key, self._count) < self._count
+        return own or (self._base is not None and self._base._has(key))
+
+    def _log_to_extend(self) -> _RuleLog:
+        """Give the first caller this set's own log, and any other a copy.
+
+        Requests with different locks may share a set. Only one thread can win a ``pop``.
+        """
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return ConstraintSet(self._log.rules[: self._count])._log
+
     @lazy
-    def _index(self) -> tuple[dict[str, list[Rule]], list[tuple[str, Rule]]]:
-        names: dict[str, list[Rule]] = {}
-        globs = []
-        for rule in self._own:
-            if (forbids := rule.constraint.forbids) is None:
-                continue
-            if is_glob(forbids):
-                globs.append((forbids, rule))
-            else:
-                names.setdefault(forbids, []).append(rule)
-        return names, globs
+    def rules(self) -> tuple[Rule, ...]:
+        return (*(self._base.rules if self._base else ()), *self._log.rules[: self._count])
 
     @lazy
     def keys(self) -> frozenset[str]:
@@ -176,15 +218,6 @@ class ConstraintSet:
     def carried(self) -> tuple[Rule, ...]:
         """The rules that agents see: all but those being rolled out in observe mode."""
         return tuple(rule for rule in self.rules if rule.constraint.mode == "enforce")
-
-    @lazy
-    def reads_tool_log(self) -> bool:
-        return any(rule.reads_tool_log for rule in self.rules)
-
-    @lazy
-    def reads_agent(self) -> bool:
-        """Whether a condition may depend on who makes the call."""
-        return any(_WHO.search(rule.constraint.when or "") for rule in self.rules)
 
     @lazy
     def digest(self) -> str:

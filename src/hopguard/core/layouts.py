@@ -95,9 +95,21 @@ def separate(draft: Draft, placed: Sequence[Placed], constraints: ConstraintSet)
     if not is_lost:
         request += sum(index <= request for index, _ in inserts)
     inserts.sort(key=lambda pair: pair[0])
-    for index, text in reversed(inserts):
-        draft.insert_user(index, text)
+    _insert_users(draft, inserts)
     return request
+
+
+def _insert_users(draft: Draft, inserts: Sequence[tuple[int, str]]) -> None:
+    """Build the list again in order, so that no message is moved twice."""
+    items, chat = draft.items, draft.chat
+    draft.items, draft.chat, start = [], [], 0
+    for index, text in inserts:
+        draft.items += items[start:index]
+        draft.chat += chat[start:index]
+        draft.insert_user(len(draft.chat), text)
+        start = index
+    draft.items += items[start:]
+    draft.chat += chat[start:]
 
 
 class MergedLayout:

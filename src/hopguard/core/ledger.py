@@ -24,8 +24,10 @@ from hopguard.core.turns import (
     Hop,
     Kind,
     PendingHandoff,
+    Queue,
     Waiting,
 )
+from hopguard.core.waiting import choose
 from hopguard.core.words import UserTurn, UserWords
 
 
@@ -192,11 +194,13 @@ class Ledger(Spending):
 
     def withdraw(self, pending: PendingHandoff, waiting: Waiting) -> None:
         """Drop a handoff that has found its receiver."""
-        others = waiting.get(pending.receiver, [])
+        others: Queue = waiting.get(pending.receiver, [])
         if others == [pending]:
             del waiting[pending.receiver]
         elif pending in others:
             others.remove(pending)
+            if not others:
+                del waiting[pending.receiver]
 
     def post(self, pending: PendingHandoff) -> None:
         turn = pending.sender
@@ -218,7 +222,7 @@ class Ledger(Spending):
         reachable = {agent: None, **dict.fromkeys(start.receivers)} if start.exists else None
         with self.lock:
             waiting = self.waiting if branch.within is None else branch.within.waiting
-            if waiting and (pending := handoffs.choose(waiting, agent, position, start)):
+            if waiting and (pending := choose(waiting, agent, position, start)):
                 self.withdraw(pending, waiting)
                 return self._accept(pending, agent, position, own, reachable)
             alone = position.is_first()

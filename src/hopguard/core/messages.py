@@ -10,7 +10,8 @@ from typing import Any, SupportsIndex
 from hopguard.core.formats.base import ChatMessage, MessageFormat
 from hopguard.core.formats.detect import ANY_FORMAT
 from hopguard.core.lazy import lazy
-from hopguard.core.verbatim import find, is_block
+from hopguard.core.phrases import absent
+from hopguard.core.verbatim import find_near, is_block
 
 # Stands where a history filter would otherwise leave the roles out of order. It asks for nothing,
 # so that no model can take it for the user's consent.
@@ -87,7 +88,7 @@ def locate(words: Sequence[str], messages: Sequence[ChatMessage]) -> list[int]:
     exact: dict[str, list[int]] = {}
     for index in reversed(said):
         exact.setdefault(said[index], []).append(index)
-    places, cursor, search = [], 0, _TurnSearch(said)
+    places, cursor, search = [], 0, _TurnSearch(said, words)
     for text in words:
         if whole := exact.get(text):
             at = whole.pop() if len(whole) > 1 else whole[0]
@@ -101,10 +102,12 @@ def locate(words: Sequence[str], messages: Sequence[ChatMessage]) -> list[int]:
 class _TurnSearch:
     """Finds texts inside messages, without reading every message for each of many texts."""
 
-    def __init__(self, said: dict[int, str]) -> None:
+    def __init__(self, said: dict[int, str], texts: Sequence[str]) -> None:
+        self._texts = texts
         self._said = said
         self._all = list(said)
         self._missing: set[str] = set()
+        self._hints: dict[int, int] = {}  # where in each message the last text was found
 
     def find(self, text: str, cursor: int) -> int:
         """Turns mostly stand in order, so the search starts at the last one found."""
@@ -113,10 +116,14 @@ class _TurnSearch:
         among = self._all if len(self._missing) < _FEW_SEARCHES else self._candidates(text)
         start = bisect_left(among, cursor)
         for place in chain(range(start, len(among)), range(start)):
-            said = self._said[among[place]]
-            if text in said and find(text, said) >= 0:
-                return among[place]
+            index = among[place]
+            said, hint = self._said[index], self._hints.get(index, 0)
+            if (hint or text in said) and (at := find_near(text, said, hint)) >= 0:
+                self._hints[index] = at
+                return index
         self._missing.add(text)
+        if len(self._missing) == _FEW_SEARCHES:
+            self._missing |= absent(self._texts, self._joined)
         return -1
 
     def _candidates(self, text: str) -> list[int]:

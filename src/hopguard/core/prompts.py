@@ -13,6 +13,7 @@ from hopguard.core.formats.detect import DetectedFormat
 from hopguard.core.layouts import MergedLayout, Placed
 from hopguard.core.ledger import Ledger
 from hopguard.core.options import Reading
+from hopguard.core.phrases import absent
 from hopguard.core.turns import AgentTurn
 from hopguard.core.words import NOTHING, UserTurn
 
@@ -105,8 +106,10 @@ def _review_text(ledger: Ledger, turn: AgentTurn, prompt: str, reading: Reading)
     places = verbatim.locate(texts, text)
     if not plain and -1 in places:
         texts = list(texts)
-        for n in (n for n, at in enumerate(places) if at < 0):
-            texts[n], places[n] = _other_form(ledger, turns[n], text)
+        forms = [(n, form) for n, one in enumerate(turns) for form in one.other_forms]
+        _find_again(forms, text, texts, places)
+        if -1 in places and (redact := ledger.words.redact_to_compare):
+            _find_again(list(enumerate(texts)), redact(text), texts, places)
     if mode == "require" and _is_lacking(ledger, turn, turns, places):
         return Review(prompt, None, "missing", _lacking(ledger, turn))
     lost = -1 in places
@@ -120,12 +123,16 @@ def _review_text(ledger: Ledger, turn: AgentTurn, prompt: str, reading: Reading)
     return Review(text, None, "restored" if lost else whole, (), len(text) - len(prompt), lost)
 
 
-def _other_form(ledger: Ledger, turn: UserTurn, prompt: str) -> tuple[str, int]:
-    for form in turn.other_forms:
-        if len(form) <= len(prompt) and (at := verbatim.find(form, prompt)) >= 0:
-            return form, at
-    redact = ledger.words.redact_to_compare
-    return turn.text, verbatim.find(turn.text, redact(prompt)) if redact else -1
+def _find_again(
+    forms: list[tuple[int, str]], prompt: str, texts: list[str], places: list[int]
+) -> None:
+    """For each turn with no place, note the first of its numbered ``forms`` that is found."""
+    gone, hint = absent([form for n, form in forms if places[n] < 0], prompt), 0
+    for n, form in forms:
+        if places[n] >= 0 or form in gone:
+            continue
+        if (at := verbatim.find_near(form, prompt, hint)) >= 0:
+            texts[n], places[n], hint = form, at, at
 
 
 class _ChatReview:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from hopguard.core.constraints import ConstraintSet
@@ -68,6 +68,13 @@ class Branch:
 
     def fork(self, after: AgentTurn | None) -> Branch:
         return Branch(Repeats(self.repeats), self.within, after, self)
+
+    def lineage(self) -> Iterator[Branch]:
+        """This branch, and then each one that it was forked from."""
+        branch: Branch | None = self
+        while branch is not None:
+            yield branch
+            branch = branch.parent
 
     def move(self, turn: AgentTurn) -> None:
         self.tip.next = self.tip = BranchTip(turn)
@@ -155,7 +162,21 @@ class PendingHandoff:
     It has no ``hop`` if it names nobody: the hop then counts when the next agent starts.
     """
 
-    __slots__ = ("content", "hop", "message", "receiver", "said", "sender", "unclear", "violations")
+    __slots__ = (
+        "content",
+        "hop",
+        "message",
+        "number",
+        "receiver",
+        "said",
+        "sender",
+        "unclear",
+        "violations",
+    )
+
+    # Set once it waits with others: its place in their order, and a hash of its message.
+    number: int
+    content: bytes | None
 
     def __init__(
         self, sender: AgentTurn, message: HandoffMessage, said: Hashable | None, hop: Hop | None
@@ -165,14 +186,26 @@ class PendingHandoff:
         self.said = said
         self.hop = hop
         self.receiver = hop.node.agent if hop else None
-        self.content: bytes | None = None  # a hash of its message, once that has been needed
         self.unclear = False  # it was once taken for another, so its message may be that one's
         self.violations: Sequence[
             Violation
         ] = ()  # of one from another process, by this side's rules
 
+    def is_reserved(self) -> bool:
+        """Whether it is for one task, on a branch that may yet follow it."""
+        work = self.sender.position.branch.work
+        return work is not None and bool(self.message.task) and not work.done()
 
-Waiting = dict[str | None, list[PendingHandoff]]
+
+class Queue(Collection[PendingHandoff], Protocol):
+    """The handoffs for one receiver, oldest first: a list, until `choose` needs an index."""
+
+    def append(self, pending: PendingHandoff, /) -> None: ...
+
+    def remove(self, pending: PendingHandoff, /) -> None: ...
+
+
+Waiting = dict[str | None, Queue]
 
 
 class ModelTurn:

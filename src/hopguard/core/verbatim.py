@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+
+from hopguard.core.phrases import FEW, absent
 
 HEADER = "Constraints that bind every agent on this request:"
 GAP = "\n\n"
@@ -28,6 +30,14 @@ def find(text: str, prompt: str, start: int = 0) -> int:
         at = prompt.find(text, at + 1)
         tries -= 1
     return -1
+
+
+def find_near(text: str, prompt: str, hint: int) -> int:
+    """Find ``text`` whenever `find` would, but look first from ``hint`` on."""
+    # With a text that overlaps itself, where the search starts may decide whether it gives up.
+    if hint and text[: len(text) // 2] not in text[1:] and (at := find(text, prompt, hint)) >= 0:
+        return at
+    return find(text, prompt)
 
 
 def _splits(prompt: str, at: int, text: str) -> bool:
@@ -60,13 +70,20 @@ def _joins(three: str) -> bool:
 
 def locate(words: Sequence[str], prompt: str) -> list[int]:
     """Find each of ``words``. Turns mostly stand in order, so each search starts at the last."""
-    places, cursor = [], 0
+    places: list[int] = []
+    cursor, misses = 0, 0
+    gone: Collection[str] = ()
     for text in words:
-        at = find(text, prompt, cursor) if len(text) <= len(prompt) else -1
+        if text in gone or len(text) > len(prompt):
+            places.append(-1)
+            continue
+        at = find(text, prompt, cursor)
         if at < 0 and cursor:
             at = find(text, prompt)
         if at >= 0:
             cursor = at + len(text)
+        elif (misses := misses + 1) == FEW:
+            gone = absent(words, prompt)
         places.append(at)
     return places
 

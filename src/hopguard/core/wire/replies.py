@@ -20,7 +20,7 @@ def make(ledger: ContinuedLedger, raised: Violation | None) -> Data:
             at = at._replace(after=None, waiting=[])
         # The guard's own constraints are this service's business, and stay here.
         added = [r.record for r in ledger.constraints.rules if r.key not in ledger.received.keys]
-        left = parts.pending_in(ledger, ledger.root)
+        left = set(parts.pending_in(ledger, ledger.root))
         return {
             "spent": ledger.total - ledger.received_total,
             "constraints": added,
