@@ -1,6 +1,7 @@
 """Corrections, last answers, tool loops and budgets, where CrewAI has ways of its own."""
 
 import asyncio
+import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -60,15 +61,17 @@ def test_a_delegates_loop_ends_the_crew_in_one_last_answer(style):
     assert get_current_parent_id() == before
 
 
-def test_the_last_chunk_names_its_agent_and_the_result_is_there_when_it_arrives():
+def test_the_last_chunk_names_its_agent_and_the_result_is_there_when_it_arrives(spans):
     crew = hopguard.instrument(driver.team(World(looping())).crew, polite())
     crew.stream = True
     stream = crew.kickoff(INPUTS)
     chunks = iter(stream)
     chunk = next(chunks)
     chunks.close()
+    stream.close()
     assert (chunk.content, chunk.agent_role) == (SORRY, "clerk")
     assert stream.get_full_text() == stream.result.raw == SORRY
+    assert spans.get_finished_spans()[-1].name == "invoke_workflow support"
 
 
 def test_the_output_keeps_this_kickoffs_finished_tasks_and_no_older_one():
@@ -266,8 +269,8 @@ def test_the_partial_text_is_what_the_apps_hooks_leave():
 
 @pytest.fixture
 def client():
-    """CrewAI's own OpenAI client. Its server answers two calls at once, each with a tool call."""
-    together = threading.Barrier(2, timeout=30)
+    """CrewAI's own OpenAI client. Its server asks for a tool, and the first two calls overlap."""
+    together, numbers = threading.Barrier(2, timeout=120), itertools.count()
     function = {"name": "read_records", "arguments": "{}"}
     calls = [{"index": 0, "id": "c1", "type": "function", "function": function}]
     usage = {"prompt_tokens": TOKENS - 10, "completion_tokens": 10, "total_tokens": TOKENS}
@@ -275,7 +278,8 @@ def client():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             sent = json.loads(self.rfile.read(int(self.headers["content-length"])))
-            together.wait()
+            if next(numbers) < 2:
+                together.wait()
             message = {"role": "assistant", "tool_calls": calls}
             if sent.get("stream"):
                 chunks = [
@@ -304,13 +308,11 @@ def client():
 def test_two_requests_on_one_client_each_count_their_own_tokens(client, style, spans):
     guard = make_guard(budget=Budget(tokens=2 * TOKENS + 1), fallback_message=SORRY)
 
-    def run(_):
-        app = driver.team(World(looping()))
+    apps = [driver.instrument(driver.team(World(looping())), guard) for _ in range(2)]
+    for app in apps:
         app.crew.agents[0].llm = client
-        return driver.run(driver.instrument(app, guard), REQUEST, style)
-
     with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(run, range(2))) == [SORRY] * 2
+        assert list(pool.map(lambda app: driver.run(app, REQUEST, style), apps)) == [SORRY] * 2
     found = [s.attributes for s in spans.get_finished_spans() if "invoke_workflow" in s.name]
     costs = [(one["hopguard.model_calls"], one["hopguard.tokens"]) for one in found]
     assert costs == [(3, 3 * TOKENS)] * 2
