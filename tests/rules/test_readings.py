@@ -86,7 +86,7 @@ def test_an_approver_sees_what_was_sent_and_no_doubtful_default():
     seen = []
     sent = [{"name": "a", "note": "b"}]
     assert refusal(list[Hide | Drop], "true", sent, approver=lambda call: seen.append(call.args))
-    assert seen == [{"x": sent}]
+    assert seen == [{"x": sent}] and type(seen[0]) is dict
 
 
 def test_a_model_that_is_already_built_is_taken_as_it_is():

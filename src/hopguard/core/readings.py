@@ -34,6 +34,9 @@ class Readings(dict[str, Any]):
         super().__init__(_certain(sent, [possible]))
         self._possible = possible
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # so that the approver's copy is a plain dict
+
     def each(self, names: Collection[str] | None) -> Iterator[dict[str, Any]]:
         """Yield every reading of the arguments with these names, or of all of them."""
         for whole in _flat([self._possible]):

@@ -205,19 +205,19 @@ class _Fitter:
         members = [member for member in members if _Fit.REFUSED not in member[1]] or members
         chosen = []
         for index, (fitted, how) in enumerate(members):
-            rivals = members if _PREFERS_MOST_FIELDS else members[:index]
+            beaten = (_beats(rival, how, at < index) for at, (_, rival) in enumerate(members))
             # A Decimal's schema is that of `float | str`, so "1.5" may well become a number.
             decimal = isinstance(value, str) and isinstance(fitted, float)
-            if decimal or not any(_beats(rival, how) for _, rival in rivals):
+            if decimal or not any(beaten):
                 chosen.append(fitted)
                 self.how |= how
         return one_of(chosen)
 
 
-def _beats(one: _Fit, other: _Fit) -> bool:
+def _beats(one: _Fit, other: _Fit, comes_first: bool) -> bool:
     """Whether pydantic is sure to prefer one member of a union to another."""
     if one is _Fit.FIELDS:
-        return _Fit.UNKNOWN_FIELD in other
+        return _Fit.UNKNOWN_FIELD in other and (comes_first or _PREFERS_MOST_FIELDS)
     return one is _Fit.EXACT and _Fit.CONVERTED in other
 
 
