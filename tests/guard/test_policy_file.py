@@ -75,7 +75,7 @@ def test_overrides_win(tmp_path):
     [
         ("max_hop = 2", "max_hop: unknown key (did you mean max_hops?)"),
         ("", "max_hops: set it"),
-        ('max_hops = "2"', "max_hops: Input should be a valid integer"),
+        ('max_hops = "2"', "max_hops: Input should be a valid integer, with no quotes"),
         ("max_hops = -1", "max_hops: Input should be greater"),
         ("max_hops = 1\ncorrections = -1", "corrections: Input should be greater"),
         ("max_hops = 1\nmax_tool_repeats = 0", "max_tool_repeats: Input should be greater"),

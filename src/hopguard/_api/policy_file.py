@@ -25,6 +25,7 @@ else:
     import tomli as tomllib
 
 MAX_BYTES = 10_000_000
+_UNQUOTED = ("int_type", "float_type", "bool_type")
 _ATTACHMENTS = "Whether the request's images and files are restored with its words."
 _EarlierTurns = Annotated[
     Annotated[int, Field(ge=0)] | None,
@@ -152,6 +153,8 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{key}: write it as a table, [budget], with {', '.join(BudgetTable.model_fields)}"
     if key in BudgetTable.model_fields:
         return f"{key}: unknown key (move it under [budget])"
+    if problem["type"] in _UNQUOTED and isinstance(problem["input"], str):
+        return f"{key}: {problem['msg']}, with no quotes around it"
     if problem["type"] != "extra_forbidden":
         return f"{key}: {problem['msg']}"
     table: type[BaseModel] = PolicyFile
