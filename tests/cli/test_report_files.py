@@ -97,6 +97,7 @@ BAD = {
     "line 1, column 17: not valid JSON": lambda data: b'{"resourceSpans"]\n' + data,
     "line 3, column 1: not valid JSON": lambda data: b'{}\n{"resourceSpans":[\n}\n' + data,
     "line 2, column 1: not valid JSON": lambda data: b"{}\nDone.",
+    "plain, line 2, column": lambda data: data.splitlines()[0] + b'\n{"resourceSpans": [],}\n',
     "damaged gzip": lambda data: gzip.compress(data)[:-8] + bytes(8),
     "Fetch each trace": lambda data: b'{"traces": [{"traceID": "1"}], "metrics": {}}',
 }

@@ -1,11 +1,13 @@
 """`hopguard report` under spans="handoffs", and on runs that failed without saying so."""
 
+import asyncio
 from contextlib import suppress
 
 import pytest
 from opentelemetry.exporter.otlp.json.file.trace_exporter import FileSpanExporter
 
 from hopguard import Budget, Guard
+from hopguard.telemetry._control_flow import declare_control_flow
 from tests.chains.shop import fan_out, shop
 from tests.chains.team import provider_for, team
 
@@ -90,3 +92,30 @@ def test_an_error_counts_though_the_status_was_reset(trace, report):
     assert '"code":2' in path.read_text()
     path.write_text(path.read_text().replace('"code":2', '"code":1'))
     assert (report(path)["outcomes"], report(path)["healthy"]) == ({"failed": 1}, 0)
+
+
+class AsksAPerson(Exception):
+    pass
+
+
+declare_control_flow(AsksAPerson)
+
+
+@pytest.mark.parametrize("spans", ["all", "handoffs"])
+@pytest.mark.parametrize(
+    ("ending", "outcome", "healthy"),
+    [(asyncio.CancelledError, "cancelled", 0), (AsksAPerson, "paused", 1)],
+)
+def test_a_request_that_did_not_reach_its_end(trace, report, spans, ending, outcome, healthy):
+    def app(provider, spans):
+        guard = Guard(max_hops=3, spans=spans, tracer_provider=provider)
+
+        @guard.agent
+        def a():
+            raise ending
+
+        with suppress(ending), guard.request("Go."):
+            a()
+
+    found = report(trace(app, spans))
+    assert (found["outcomes"], found["healthy"]) == ({outcome: 1}, healthy)

@@ -46,7 +46,7 @@ def read_documents(file: BinaryIO, source: str, notes: list[str]) -> Iterator[tu
             cause = error.msg.removesuffix(" at").removesuffix(" starting")
             fault = f"{source}, line {place}, column {error.colno}: not valid JSON ({cause})."
             in_lines = any_read or _OTLP_LINE.startswith(rest[: len(_OTLP_LINE)])
-            if not in_lines or rest[0] != "{" or "\n" in rest or any(map(str.strip, pieces)):
+            if not (in_lines and _is_cut_short(rest, error)) or any(map(str.strip, pieces)):
                 raise CommandError(fault) from None
             notes.append(f"{fault} Skipped this last line, which looks half written.")
             return
@@ -55,6 +55,12 @@ def read_documents(file: BinaryIO, source: str, notes: list[str]) -> Iterator[tu
         yield line, document
         line += text.count("\n", start, end)
         start, any_read = end, True
+
+
+def _is_cut_short(line: str, error: json.JSONDecodeError) -> bool:
+    """Whether this is one line of good JSON up to its end, and not a whole one with a mistake."""
+    at_end = error.msg.startswith("Unterminated string") or "}" not in error.doc[error.pos :]
+    return at_end and line.startswith("{") and "\n" not in line
 
 
 def _take(pieces: Iterator[str], length: int) -> str:

@@ -21,7 +21,7 @@ from hopguard.cli._archive import Archive
 from hopguard.cli._errors import CommandError
 from hopguard.cli._formats import read_spans
 from hopguard.cli._jaeger import Jaeger
-from hopguard.cli._summary import Summary, Tally, is_healthy
+from hopguard.cli._summary import Summary, SummaryTally, is_healthy
 from hopguard.cli._tables import print_report
 from hopguard.telemetry._chains.chain import Chain, Span
 from hopguard.telemetry._chains.drawing import console, counted
@@ -89,12 +89,12 @@ def _report(args: argparse.Namespace, archive: Archive) -> None:
         print_report(console(), summaries, archive, notes, args.chains)
 
 
-def _sum_up(archive: Archive, listed: bool) -> dict[str, Tally]:
-    tallies: dict[str, Tally] = {}
+def _sum_up(archive: Archive, listed: bool) -> dict[str, SummaryTally]:
+    tallies: dict[str, SummaryTally] = {}
     for chains in archive.traces():
         for number, chain in enumerate(chains):
             if chain.guard not in tallies:
-                tallies[chain.guard] = Tally(chain.guard)
+                tallies[chain.guard] = SummaryTally(chain.guard)
             tallies[chain.guard].add(chain)
             archive.remember(chain, number, json.dumps(_as_data(chain)) if listed else "")
     return tallies

@@ -77,7 +77,7 @@ def is_healthy(chain: Chain) -> bool:
     make one unhealthy, unless it went round in circles: the limit is the guess that the report is
     there to correct.
     """
-    if chain.outcome != "finished" or _last_agent_failed(chain):
+    if chain.outcome not in ("finished", "paused") or _last_agent_failed(chain):
         return False
     return all(_is_harmless(step, chain) for step in chain.violations)
 
@@ -111,7 +111,7 @@ def repeats(chain: Chain) -> bool:
     return False
 
 
-class Tally:
+class SummaryTally:
     """Sums up one guard's chains, in any order, and keeps none of them."""
 
     def __init__(self, guard: str) -> None:

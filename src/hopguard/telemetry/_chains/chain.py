@@ -20,6 +20,9 @@ TOOL_RULES = ("tool_blocked", "tool_not_allowed")  # they refuse one call, and e
 
 SpanKey = tuple[str, str]  # trace ID, span ID
 Kind = Literal["request", "agent", "handoff", "tool"]
+ChainOutcome = Literal[
+    "finished", "paused", "cancelled", "stopped", "last_answer", "failed", "incomplete"
+]
 
 _KINDS: dict[str, tuple[Kind, str]] = {
     names.INVOKE_WORKFLOW: ("request", names.WORKFLOW_NAME),
@@ -64,6 +67,8 @@ class Step:
     depth: int = 0
     spent: Consumption | None = field(default=None, compare=False)  # None if the span doesn't say
     last_answer: bool = False
+    paused: bool = False
+    cancelled: bool = False
     separate: bool = False
     handoffs_only: bool = False  # an agent or a tool has a span only if it broke a rule
 
@@ -135,7 +140,7 @@ class Chain:
         return next((s.violation for s in self.violations if s.violation in ANSWERABLE), "")
 
     @property
-    def outcome(self) -> Literal["finished", "stopped", "last_answer", "failed", "incomplete"]:
+    def outcome(self) -> ChainOutcome:
         """How the request ended: `stopped` by the guard, or `failed` with an error of its own.
 
         `last_answer` is a stop that ended in the guard's `fallback_message`.
@@ -145,9 +150,13 @@ class Chain:
             return "stopped" if outside else "incomplete"
         if self.request.last_answer:
             return "last_answer"
-        if not self.request.failed:
-            return "finished"
-        return "stopped" if self.request.error in GUARD_ERRORS else "failed"
+        if self.request.failed and self.request.error in GUARD_ERRORS:
+            return "stopped"
+        if self.request.paused:  # a framework may mark the span that it lent as failed
+            return "paused"
+        if self.request.cancelled:
+            return "cancelled"
+        return "failed" if self.request.failed else "finished"
 
 
 def read_step(scope: str, attributes: Mapping[str, object], failed: bool) -> Step | None:
@@ -202,6 +211,8 @@ def read_step(scope: str, attributes: Mapping[str, object], failed: bool) -> Ste
         depth=count(names.DEPTH),
         spent=Consumption(*map(count, used)) if names.TOOL_CALLS in attributes else None,
         last_answer=flag(names.LAST_ANSWER),
+        paused=flag(names.PAUSED),
+        cancelled=flag(names.CANCELLED),
         separate=flag(names.SEPARATE),
         handoffs_only=text(names.SPANS) == "handoffs",
     )
