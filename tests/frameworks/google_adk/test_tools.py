@@ -231,3 +231,17 @@ def test_an_agents_callbacks_are_inside_the_request():
     world, found = handoff(), []
     serve(world, desk(world, before_agent_callback=note, after_agent_callback=note))
     assert found == ["billing", "billing"]
+
+
+def test_a_call_that_asks_for_confirmation_itself_counts_once():
+    def pay(tool_context: ToolContext) -> str:
+        if tool_context.tool_confirmation is None:
+            tool_context.request_confirmation(hint="May I?")
+            return "waiting"
+        return "paid"
+
+    world = handoff(Call("pay"))
+    guard = make_guard(budget=hopguard.Budget(tool_calls=1))
+    assert serve(world, desk(world, tools=[pay]), guard) == "billing is done"
+    assert "paused" in world.hooked
+    assert "paid" in world.seen[-1].said_by("tool")

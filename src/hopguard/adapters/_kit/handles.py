@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from opentelemetry import context as otel
 from opentelemetry.context import Context
-from opentelemetry.trace import Span
+from opentelemetry.trace import Span, set_span_in_context
 
 from hopguard._api.guard import Guard
 from hopguard._callables.signatures import kind_of
@@ -103,12 +103,17 @@ class Run:
         """Like `stream`, for an async generator."""
         return RUNNERS["async_generator"](_RunCall(self, (), {}), make)
 
-    def open(self, span: Span | None = None, *, hold: bool = False) -> None:
+    def open(
+        self, span: Span | None = None, *, hold: bool = False, parent: Span | None = None
+    ) -> None:
         """Open by hand, where `call` doesn't fit. ``span`` is the framework's own, to write on.
 
-        ``hold`` keeps a request that it joins open until `close`, as a stream needs.
+        ``hold`` keeps a request that it joins open until `close`, as a stream needs. ``parent`` is
+        a span that another tracer has opened since the app was called, for ours to go under.
         """
         entry = self._entry
+        if parent is not None:
+            entry.trace_context = set_span_in_context(parent, entry.trace_context)
         entry.begin(locator=_RunLocator(self), span=span)
         self._open = True
         self._request = entry.request

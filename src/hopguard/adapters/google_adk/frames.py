@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, cont
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from google.adk.agents import InvocationContext
+from google.adk.agents import InvocationContext, LlmAgent, SequentialAgent
 from google.adk.events import Event
 from google.adk.runners import Runner
 from google.genai import types
@@ -27,6 +27,10 @@ from hopguard.adapters.google_adk.usage import ModelCall
 
 Events = AsyncGenerator[Event, None]
 AgentBlock = Callable[[trace.Span], AbstractAsyncContextManager[None]]
+
+
+class ModelError(Exception):
+    """For the trace, where ADK ends a run with an event's ``error_code`` and raises nothing."""
 
 
 class AdkFrame(NamedTuple):
@@ -62,7 +66,12 @@ class AdkRunState:
         """The guard of the run in which this one was called."""
         self.streaming = False
         self.closed = False
+        self.holds_answer = False
+        """The caller has the run's final response, and has not asked for more."""
+        self._model_error: ModelError | None = None
         self.span: trace.Span | None = None
+        self.parent_span: trace.Span | None = None
+        """Another tracer's, such as OpenInference's, that stands in the place of ADK's own."""
         self.root: AdkPosition | None = None
         self.seen: set[str] = set()
         """The events that an agent has reported. They pass through its callers too."""
@@ -93,7 +102,7 @@ class AdkRunState:
                 self.guard, text, conversation_id=session.id, resume=resume, replay=replay
             )
         self._run.state = self
-        self._run.open(self.span, hold=True)
+        self._run.open(self.span, hold=True, parent=self.parent_span)
         self.ending = Ending(self._run, self._runner, ctx)
         self.root = AdkPosition(AgentLine(self._run, task=text, said=text, picked=self._picked))
         self._run.recall(earlier)
@@ -109,6 +118,10 @@ class AdkRunState:
         if self.root is None or event.partial:
             return
         self.ending.calls.stored(event)
+        if event.content or event.error_code:
+            failed = bool(event.error_code) and not (event.content and event.content.parts)
+            self._model_error = ModelError(event.error_code) if failed else None
+        self.holds_answer = event.is_final_response() and _ends(self._runner.agent, event.author)
         if self._agent_tool is not None and (event.content or event.error_code):
             # AgentTool gives the message of a model's error as its result.
             self._agent_tool.failed = bool(event.error_code) and not text_of(event.content)
@@ -120,7 +133,17 @@ class AdkRunState:
                 self.ending.take_answer(error)
             if self.ending.answer is not None:
                 error = None
+            elif error is None or (self.holds_answer and not isinstance(error, Exception)):
+                error = self._model_error  # to leave at the final response is to finish
         self._run.close(error)
+
+
+def _ends(root: Any, author: str) -> bool:
+    """Whether a final response by ``author`` is the run's own, and not that of an early step."""
+    if isinstance(root, SequentialAgent) and root.sub_agents:
+        last = root.sub_agents[-1]
+        return last.find_agent(author) is not None and _ends(last, author)
+    return isinstance(root, LlmAgent)
 
 
 @dataclass

@@ -108,6 +108,8 @@ def workflow_span(call: PatchedCall, frame: AdkFrame) -> Iterator[Any]:
         # ADK gives the span's context, alone or in a tuple. Before 2.12 the span is current.
         span = trace.get_current_span(scope[0] if isinstance(scope, tuple) else scope)
         state.span = None if span is callers else span  # older releases open none for a Workflow
+        if callers.is_recording() and span.get_span_context() == callers.get_span_context():
+            state.parent_span = callers
         try:
             yield scope
         except BaseException as error:

@@ -61,6 +61,7 @@ class AdkStream(AsyncGenerator[Event, None]):
         state, unread = self._state, []
         try:
             while True:
+                state.holds_answer = False
                 event = await anext(self._reading)
                 state.read(event)
                 if (stop := state.stopped) is not None:

@@ -151,7 +151,8 @@ async def _gate(
     except BaseException as error:
         call.end(error)
         raise
-    call.failed |= line.error is not None or _is_error(result) or _waits(context)
+    call.failed |= line.error is not None or _is_error(result)
+    call.paused = _waits(context)
     call.end()
     return result
 

@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any
 
 import pytest
+import wrapt
 
 from hopguard import ConfigurationError
 from hopguard.adapters import Adapter, Patch
@@ -76,6 +77,38 @@ class PatchCases(Cases):
             adapter.uninstall()
             below.undo()
         assert sent <= arrived
+
+    @pytest.mark.parametrize("first", ["guard", "tracer"])
+    def test_another_librarys_wrappers_still_run(
+        self, style: str, first: str, adapter: Adapter
+    ) -> None:
+        called: set[str] = set()
+
+        def traced(target: str) -> Callable[[Any], Any]:
+            def wrapper(original: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+                called.add(target)
+                return original(*args, **kwargs)
+
+            return lambda attribute: wrapt.FunctionWrapper(attribute, wrapper)
+
+        theirs = Replacements()
+        try:
+            if first == "guard":
+                adapter.install()
+            for patch, owner, name in _targets(adapter):
+                if callable(getattr(owner, name)):
+                    theirs.replace(owner, name, patch, traced(patch.target))
+            self.driver.run(self.driver.team(handoff(Call("read_records"))), REQUEST, style)
+            unguarded = called.copy()
+            called.clear()
+            world = handoff(Call("read_records"), Call("delete_records"))
+            assert "is done" in serve(self.driver, world, make_guard(), style)
+        finally:
+            adapter.uninstall()
+            theirs.undo()
+        assert world.ran_names == ["read_records"]
+        assert unguarded
+        assert unguarded <= called
 
     def test_uninstalling_puts_everything_back(self, adapter: Adapter) -> None:
         style, before = self.driver.styles[0], _attributes(adapter)
