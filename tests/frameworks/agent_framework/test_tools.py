@@ -129,3 +129,10 @@ def test_a_model_call_made_by_a_tool_is_left_alone(how):
     world.tools["read_records"] = read_records
     run(guarded(team_builder(world, agents(world)))[0], how, REQUEST)
     assert side.seen[0].text.strip() == "Hi."
+
+
+def test_a_number_sent_as_text_is_judged_as_the_tool_gets_it(how):
+    world = handoff(*(Call("refund", {"amount": n}) for n in ("50", "500")))
+    rule = Constraint("C2", "refund", when="args.amount > 100")
+    run(guarded(team(world), constraints=[rule])[0], how, REQUEST)
+    assert [args["amount"] for _, args in world.ran] == [50]

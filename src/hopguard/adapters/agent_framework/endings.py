@@ -57,16 +57,15 @@ async def halting(frame: AgentFrameworkFrame) -> AsyncIterator[None]:
 
 
 @asynccontextmanager
-async def sparing_other_agents(
+async def sparing_other_branches(
     frame: AgentFrameworkFrame, flow: AgentFrameworkFrame
 ) -> AsyncIterator[None]:
-    """Hold back a stop until the agents in other branches have ended the calls that they are in.
+    """Hold back a stop until the executors in other branches have ended the calls that they are in.
 
-    The framework would cancel them, and their histories would lose those calls' results.
+    The framework would cancel them halfway, and an agent's history would lose its call's result.
     """
     done = asyncio.Event()
-    if frame.own_agent is not None:
-        flow.busy.add(done)
+    flow.busy.add(done)
     try:
         try:
             yield

@@ -8,7 +8,7 @@ from typing import Any
 from agent_framework import AgentExecutor, Executor, RawAgent, WorkflowAgent
 
 from hopguard.adapters import PatchedCall
-from hopguard.adapters.agent_framework.endings import halting, sparing_other_agents
+from hopguard.adapters.agent_framework.endings import halting, sparing_other_branches
 from hopguard.adapters.agent_framework.frames import AgentFrameworkFrame, AgentFrameworkVisit, is_a
 from hopguard.adapters.agent_framework.messages import is_broadcast
 
@@ -30,7 +30,7 @@ async def _unless_stopped(
 ) -> None:
     executor, message = call.instance, call["message"]
     only_listens = isinstance(executor, AgentExecutor) and is_broadcast(message)
-    async with halting(frame), sparing_other_agents(frame, flow):
+    async with halting(frame), sparing_other_branches(frame, flow):
         if not only_listens and frame.state.last_answer() is not None:
             frame.state.run.check()
         await _execute(call.proceed, frame, flow, _opaque_agent(executor, message))

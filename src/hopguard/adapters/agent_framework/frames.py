@@ -136,7 +136,7 @@ class AgentFrameworkFrame:
     senders: dict[str, AgentFrameworkVisit | None] = field(default_factory=dict)
     ended: bool = False
     workflow: Workflow | None = None  # a workflow's own, or the one that an executor is in
-    # A workflow's: one for each agent's executor that is running, which is set when that ends.
+    # A workflow's: one for each executor that is running, which is set when that ends.
     busy: set[asyncio.Event] = field(default_factory=set)
     # An executor's or a workflow's: the messages that a stopped agent's next run must start with.
     unsent: list[tuple[AgentExecutor, list[Message]]] = field(default_factory=list)

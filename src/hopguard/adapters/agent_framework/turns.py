@@ -74,7 +74,9 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
             self._asks_for.add(type(event.data).__name__)
 
     def close(self, error: BaseException | None) -> None:
-        if self.is_open and self.workflow.status is WorkflowRunState.IDLE_WITH_PENDING_REQUESTS:
+        waits = self.workflow.status is WorkflowRunState.IDLE_WITH_PENDING_REQUESTS
+        # After an error in another branch, a request can still be answered.
+        if self.is_open and (waits or (self._asks_for and isinstance(error, Exception))):
             self.run.pause(self._key, finished=self._asks_for == {_NEXT_TURN})
         super().close(error)
 
