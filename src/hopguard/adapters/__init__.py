@@ -27,6 +27,7 @@ from hopguard.core.corrections import result_for
 from hopguard.core.errors import violation_in
 from hopguard.core.hooks import HookPass
 from hopguard.core.messages import user_turns
+from hopguard.core.schemas import validated
 from hopguard.telemetry._control_flow import declare_control_flow
 
 __all__ = [
@@ -61,5 +62,6 @@ __all__ = [
     "result_for",
     "transfer_to_nobody",
     "user_turns",
+    "validated",
     "violation_in",
 ]

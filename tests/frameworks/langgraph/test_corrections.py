@@ -175,3 +175,16 @@ def test_every_way_to_call_a_model_counts_once(way, streams, spans):
     serve(graph, constraints=[])
     whole = spans.get_finished_spans()[-1].attributes
     assert (whole["hopguard.model_calls"], whole["hopguard.tokens"]) == (2, 2 * TOKENS)
+
+
+@both
+@pytest.mark.parametrize("refused", ["w2", "w3"], ids=["forbidden", "unknown"])
+def test_a_supervisor_is_told_of_a_refusal_beside_an_allowed_transfer(refused, style):
+    boss = Agent("boss", [[Delegate(refused), Delegate("w1")]], delegates_to=("w1", "w2"))
+    world, guard = World(boss, Agent("w1"), Agent("w2")), make_guard(corrections=1)
+    guard.declare("boss", hands_to=["w1"])
+    graph = hopguard.instrument(driver.supervisor(world).graph, guard)
+    calls, results = calls_and_results(driver.once(graph, ask(REQUEST), style)["messages"])
+    assert [seen.agent for seen in world.seen] == ["boss", "w1", "boss"]
+    assert f"can't hand off to '{refused}'" in world.seen[-1].said_by("tool")
+    assert calls == results

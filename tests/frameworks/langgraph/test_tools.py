@@ -17,7 +17,7 @@ from langchain.agents.middleware import (
 )
 from langchain.tools import ToolRuntime
 from langchain_core.messages import HumanMessage, SystemMessage, ToolMessage
-from langchain_core.tools import tool
+from langchain_core.tools import BaseTool, tool
 from langchain_mcp_adapters.client import MultiServerMCPClient
 from opentelemetry.trace import StatusCode
 from pydantic import BaseModel
@@ -309,3 +309,25 @@ def test_remove_tools_filters_the_model_input_and_not_the_state():
     (seen,) = world.seen_by("billing")
     assert (seen.said_by("tool"), seen.said_by("assistant")) == ("", "Refund the last order.")
     assert [m.type for m in state["messages"]] == ["human", "ai", "tool", "ai"]
+
+
+@pytest.mark.parametrize("converts", [True, False], ids=["pydantic", "raw"])
+def test_a_number_sent_as_text_runs_only_if_it_will_be_converted(converts):
+    got = []
+
+    class Raw(BaseTool):
+        name: str = "pay_back"
+        description: str = "Pay."
+
+        def _run(self, amount: int):
+            got.append(amount)
+
+    @tool
+    def pay_back(amount: int):
+        """Pay."""
+        got.append(amount)
+
+    world = World(Agent("a", [Call("pay_back", {"amount": n}) for n in ("50", "500")]))
+    graph = build_agent(world, "a", extra=[pay_back if converts else Raw()])
+    serve(graph, constraints=[SMALL])
+    assert got == ([50] if converts else [])

@@ -265,3 +265,18 @@ def test_the_example_and_the_page(tmp_path):
     printed = run([sys.executable, str(example)], tmp_path)
     assert "hop 4  REFUSED hop_limit" in printed and "'billing' to 'triage'" in printed
     assert run_page("docs/frameworks/openai_agents.md", tmp_path)
+
+
+@pytest.mark.parametrize("converts", [True, False], ids=["function_tool", "raw"])
+def test_a_number_sent_as_text_runs_only_if_it_will_be_converted(converts):
+    async def raw(context, arguments):
+        world.ran.append(("refund", arguments))
+
+    calls = [Call("refund", {"amount": n}) for n in ("50", "500")]
+    world = World(script.Agent("a", calls, ("refund",)))
+    (agent,) = driver.build(world)
+    if not converts:
+        agent.tools = [agents.FunctionTool("refund", "", agent.tools[0].params_json_schema, raw)]
+    rule = Constraint("C2", "refund", when="args.amount > 100")
+    guarded(make_guard(constraints=[rule])).run_sync(agent, REQUEST)
+    assert world.ran == ([("refund", {"amount": 50, "force": False})] if converts else [])

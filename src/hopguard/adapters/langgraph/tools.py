@@ -9,9 +9,10 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from langgraph.types import Command
+from pydantic import BaseModel
 
 from hopguard import ToolBlocked, Violation
-from hopguard.adapters import PatchedCall, Run, ToolRun, result_for, violation_in
+from hopguard.adapters import PatchedCall, Run, ToolRun, result_for, validated, violation_in
 from hopguard.adapters.langgraph import history, transfers, words
 from hopguard.adapters.langgraph.agents import FRAMES, GraphRun, LangGraphFrame, NodeRun, Place
 from hopguard.adapters.langgraph.state import GraphAgent, LangGraphRunState, ToolTransfer
@@ -26,7 +27,8 @@ class _LangChainToolCall:
         self._member = frame.node.actor()
         self.agent = self._member.agent
         self.is_transfer = transfers.destination_of(tool) is not None
-        if isinstance(given, dict):
+        self._by_name = isinstance(given, dict)
+        if self._by_name:
             # Private, but it is how LangChain itself tells the model's arguments from the graph's.
             self.arguments = tool._filter_injected_args(given)
         else:
@@ -37,7 +39,10 @@ class _LangChainToolCall:
         if not isinstance(schema, dict):
             v2 = hasattr(schema, "model_json_schema")
             schema = schema.model_json_schema() if v2 else schema.schema()
-        return dict(schema)
+        # A bare string, and the arguments of a tool with no model, reach its body as they came.
+        model = self._tool.args_schema
+        converts = self._by_name and isinstance(model, type) and issubclass(model, BaseModel)
+        return validated(schema) if converts else dict(schema)
 
     def refuse(self, error: Exception) -> Any:
         """Answer a model's call. The app's own code must not take a refusal for a result."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.constants import END
 from langgraph.types import Command, Send
 
@@ -94,16 +94,33 @@ def note_made(node: NodeRun, task: Any, targets: list[str]) -> None:
         steps.before_transfer = BeforeTransfer(node.state.latest, before)
     for sender in senders:
         if sender.corrected:
-            _keep_results(sender, task)
+            _keep_results(sender, task, channels)
 
 
-def _keep_results(sender: GraphAgent, task: Any) -> None:
+def _keep_results(sender: GraphAgent, task: Any, channels: Any) -> None:
     """A transfer drops the results of the calls beside it, and so would drop our refusal."""
+    channel = channels.get(history.KEY)
+    appends = channel is not None and not history.is_plain(channel)
+    if appends and all(key != history.KEY for key, _ in task.writes):
+        # langgraph-supervisor sends each worker its own call, and stores nothing of this turn.
+        task.writes.append((history.KEY, _refused_calls(sender)))
+        return
     for place, (key, written) in enumerate(list(task.writes)):
         if key == history.KEY and isinstance(written, list):
             calls = history.open_calls(written)
             kept: list[ToolMessage] = [sender.results[i] for i, _ in calls if i in sender.results]
             task.writes[place] = key, [*written, *kept]
+
+
+def _refused_calls(sender: GraphAgent) -> list[Any]:
+    """Return the calls of the sender's last turn that got an error, and then those errors."""
+    errors = [result for result in sender.results.values() if result.status == "error"]
+    arguments = dict(sender.said[1] if sender.said else ())
+    calls = [
+        {"id": error.tool_call_id, "name": error.name, "args": arguments.get(error.name or "", {})}
+        for error in errors
+    ]
+    return [AIMessage("", tool_calls=calls), *errors] if errors else []
 
 
 def _agent_at(level: GraphRun, graph: Any, prefix: str, label: str) -> str | None:

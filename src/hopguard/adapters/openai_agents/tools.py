@@ -7,11 +7,11 @@ import math
 import time
 from typing import Any
 
-from agents import ToolsToFinalOutputResult
+from agents import FunctionTool, ToolsToFinalOutputResult
 from agents.tool import _FunctionToolInvocationResult  # what the patched function returns
 
 from hopguard import Violation
-from hopguard.adapters import PatchedCall, current_tools, result_for, violation_in
+from hopguard.adapters import PatchedCall, current_tools, result_for, validated, violation_in
 from hopguard.adapters.openai_agents.agents import FRAMES, OpenAIFrame, OpenAIRunState
 
 
@@ -33,7 +33,7 @@ async def gate(call: PatchedCall, _: OpenAIFrame) -> Any:
     state = getattr(context.run_config, "call_model_input_filter", None)
     if not isinstance(state, OpenAIRunState):
         return await call.proceed()
-    agent, schema = await state.in_control(context.agent), tool.params_json_schema
+    agent, schema = await state.in_control(context.agent), lambda: _schema(tool)
     try:
         cleared = await agent.acall_tool(tool.name, call["arguments"], schema=schema)
         with cleared, FRAMES.at(OpenAIFrame(state, in_tool=True)):
@@ -45,6 +45,13 @@ async def gate(call: PatchedCall, _: OpenAIFrame) -> Any:
         # Raised from here, the SDK would wrap it. A trip is raised before the next model call.
         state.corrected |= error.outcome != "blocked"
         return _FunctionToolInvocationResult(result_for(error), is_sdk_generated_error=True)
+
+
+def _schema(tool: FunctionTool) -> dict[str, Any]:
+    """Private: nothing public says that ``@function_tool`` made it, which converts arguments."""
+    body = getattr(tool.on_invoke_tool, "_invoke_tool_impl", None)
+    converts = getattr(body, "__qualname__", "").startswith("function_tool.")
+    return validated(tool.params_json_schema) if converts else tool.params_json_schema
 
 
 async def on_failure(call: PatchedCall, _: OpenAIFrame) -> Any:
