@@ -38,7 +38,7 @@ class _Target(NamedTuple):
     outer: Any = None  # what to call in its place, where other decorators stand above ours
 
 
-class _Step:
+class _LoopStep:
     """One agent's turn in the loop. Decorators above ours may call it several times, or never."""
 
     call: AgentCall | None = None  # the latest
@@ -49,7 +49,7 @@ class _Step:
         self._arguments = _arguments(target.decorated, target.bound, text)
         self._token: Any = None
 
-    def __enter__(self) -> _Step:
+    def __enter__(self) -> _LoopStep:
         if self._target.outer is not None:
             self.decorated.is_wrapped = True
             self._token = FRAMES.set({**FRAMES.get(), self.decorated: self._adopt})
@@ -157,12 +157,12 @@ class AgentLoop:
             answer.close()
 
     @contextmanager
-    def _step(self, agent: Any, text: str) -> Iterator[_Step]:
+    def _step(self, agent: Any, text: str) -> Iterator[_LoopStep]:
         target = self._find(agent) if isinstance(agent, str) else self._given(agent)
         decorated = target.decorated
         if decorated.kind in ("generator", "async_generator"):
             _refuse_generator(decorated)
-        step, self._globals = _Step(target, text), decorated.definition.globals
+        step, self._globals = _LoopStep(target, text), decorated.definition.globals
         for probe in AGENT_PROBES:
             probe.looping(self.entry.request, decorated.name)
         try:
