@@ -5,13 +5,14 @@ import json
 import os
 import uuid
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
 
 from pydantic_ai import (
     Agent,
     AgentRunResultEvent,
+    ApprovalRequired,
     BinaryContent,
     DeferredToolRequests,
     Tool,
@@ -33,7 +34,7 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from pydantic_ai.native_tools import XSearchTool
-from pydantic_ai.usage import RequestUsage
+from pydantic_ai.usage import RequestUsage, RunUsage, UsageLimits
 
 import hopguard
 from hopguard.adapters.pydantic_ai import ADAPTER
@@ -183,12 +184,14 @@ class App:
     confirm: tuple = ()
     # While it is a list, a receiver that pauses leaves its name and history there, for the app.
     waiting: list | None = None
+    options: dict = field(default_factory=dict)  # for the first run of each agent
 
 
 class PydanticAIDriver(Driver):
     adapter = ADAPTER
     hosted_tool = "x_search"
     styles = ("sync", "async", "stream", "stream_sync", "events", "iter")
+    blocking = ("sync", "stream_sync")
     streams = ("stream", "events")
     passes_by = "delegation"
     own_spans = False
@@ -207,7 +210,7 @@ class PydanticAIDriver(Driver):
 
         def asking(name):
             async def ask(task: str) -> str:
-                output, history = await arun(built[name], task)
+                output, history = await arun(built[name], task, **app.options)
                 while isinstance(output, DeferredToolRequests):
                     if app.waiting is not None:
                         app.waiting.append((name, history))
@@ -244,6 +247,17 @@ class PydanticAIDriver(Driver):
         app.agents = self.build(app, hooks)
         app.steps = app.agents[:1]
         return app
+
+    def limited(self, world):
+        app = self.team(world)
+        app.options = {"usage": RunUsage(), "usage_limits": UsageLimits(request_limit=3)}
+        return app
+
+    def ask_a_person(self):
+        raise ApprovalRequired
+
+    def leave(self, app, text, style, when):
+        self.cancel(arun(app.steps[0], text, style), when)
 
     def pipeline(self, world):
         app = self.team(world)
@@ -282,8 +296,8 @@ class PydanticAIDriver(Driver):
         for agent in app.steps:
             with capture_run_messages() as captured:
                 try:
-                    earlier = histories.get(conversation)
-                    text, history = run_once(agent, text, style, shown, message_history=earlier)
+                    options = {**app.options, "message_history": histories.get(conversation)}
+                    text, history = run_once(agent, text, style, shown, **options)
                 except hopguard.Violation:
                     histories[conversation] = captured
                     raise

@@ -311,3 +311,27 @@ def test_a_decorated_output_function_is_approved_once():
     guard = make_guard(constraints=[rule], approver=lambda call: not asked.append(call))
     boss = agent(world, "boss", output_type=guard.tool(world.tools["refund"]))
     assert (instrument(boss, guard).run_sync(REQUEST).output, len(asked)) == ("refunded", 1)
+
+
+@pytest.mark.parametrize("kind", ["tool", "output"])
+@pytest.mark.parametrize(("sent", "runs"), [("50", [50]), (50.0, [50]), ("150", []), (150.0, [])])
+def test_a_condition_sees_the_number_that_validation_has_made(kind, sent, runs):
+    world, ran = scripted(boss=[Call("refund", {"amount": sent})]), []
+
+    def refund(amount: int) -> None:
+        ran.append(amount)
+
+    output = [str, ToolOutput(refund, name="refund")]
+    options = {"tools": [refund]} if kind == "tool" else {"output_type": output}
+    guard = make_guard(constraints=[Constraint("C2", "refund", when="args.amount > 100")])
+    instrument(agent(world, "boss", **options), guard).run_sync(REQUEST)
+    assert ran == runs
+
+
+def test_a_tool_with_only_a_schema_is_not_judged_on_a_value_that_it_would_not_get():
+    world = scripted(boss=[Call("refund", {"amount": 1, "force": "false"})])
+    tool = Tool.from_schema(world.tools["refund"], "refund", "", Order.model_json_schema())
+    instrument(agent(world, "boss", tools=[tool]), make_guard(constraints=NO_FORCE)).run_sync(
+        REQUEST
+    )
+    assert world.ran == []

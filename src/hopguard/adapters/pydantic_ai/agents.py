@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from typing import Any, Literal, NamedTuple
 
 from opentelemetry.trace import Span
+from pydantic_ai import DeferredToolRequests
 from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 
 from hopguard import Guard, Violation
@@ -81,12 +82,15 @@ class PydanticRunState:
             *([] if prompt is None else [ModelRequest([UserPromptPart(prompt)])]),
         ]
         named = options.get("conversation_id") or getattr(conversation, "conversation_id", None)
+        self._conversation_id = None if named == "new" else named
+        results = self.results if resumes else None
+        answered = [*results.calls, *results.approvals] if results else []
         self.run = Run(
             guard,
             self.words[-1],
             earlier=self.words[:-1],
-            conversation_id=None if named == "new" else named,
-            resume=paused,
+            conversation_id=self._conversation_id,
+            resume=paused or (self._calls_key(answered) if answered else None),
         )
         self._deps = options.get("deps")
         self.said = self._said(prompt)
@@ -131,14 +135,24 @@ class PydanticRunState:
         frame = PydanticFrame(self, kind, arguments, picked)
         return _FRAMES.at({**_frames(), self.run.guard: frame})
 
-    def pause(self, history: Sequence[ModelMessage]) -> None:
+    def pause(self, history: Sequence[ModelMessage], requests: DeferredToolRequests) -> None:
         self.run.pause(history[-1].run_id)
+        if self._conversation_id is not None:
+            waiting = [*requests.calls, *requests.approvals]
+            self.run.pause(self._calls_key(call.tool_call_id for call in waiting))
         words = self._restorable()
         lost = words != user_turns(history)[-len(words) :]
         # A receiver's history holds only its sender's task, and is all that its resume is given.
         if self.run.guard.mode == "enforce" and (lost or self.agent.package.hop):
             last = next(m for m in reversed(history) if isinstance(m, ModelRequest))
             last.metadata = {**(last.metadata or {}), _WORDS: words}
+
+    def _calls_key(self, call_ids: Iterable[str]) -> tuple[str | None, ...]:
+        """Name a pause for a history with no run IDs, such as one that a browser sends back.
+
+        Some providers use a call's ID again, so the IDs alone could name another user's pause.
+        """
+        return self._conversation_id, *sorted(call_ids)
 
     def _restorable(self) -> list[str]:
         """Return the turns that may be restored, as edited. Edits of others go unseen."""

@@ -168,7 +168,7 @@ class GuardCapability(AbstractCapability[Any]):
         for call in requests.calls:
             tool = ctx.tool_manager.get_tool_def(call.tool_name) if ctx.tool_manager else None
             await deferred.clear_external(self.state, call, tool)
-        self.state.pause(ctx.messages)
+        self.state.pause(ctx.messages, requests)
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
+from asyncio import CancelledError
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 from pydantic_ai import Agent
+from pydantic_ai.exceptions import RunCancelled, RunTimedOut
 
-from hopguard import ConfigurationError, Guard
+from hopguard import ConfigurationError, Guard, Violation
 from hopguard.adapters import PatchedCall, cannot_guard
 from hopguard.adapters.pydantic_ai.agents import PydanticRunState, states_for
 from hopguard.adapters.pydantic_ai.capability import GuardCapability, OutermostCapability
@@ -134,6 +136,18 @@ def _opened(state: PydanticRunState) -> Iterator[None]:
         with state.run.inside():
             yield
     except BaseException as error:
-        state.run.close(error)
+        state.run.close(_outcome(state, error))
         raise
-    state.run.close()
+    # After a `break` out of `iter` or of a stream, the block ends with no error and no result.
+    left = state.ending.graph is not None and state.ending.graph.result is None
+    state.run.close(_outcome(state, CancelledError()) if left and not state.run.stopped else None)
+
+
+def _outcome(state: PydanticRunState, error: BaseException) -> BaseException | None:
+    """Return what a run that ends with ``error`` means for its request."""
+    if state.run.stopped or isinstance(error, Violation):
+        return error
+    if state.caller is not None and state.caller.state.run.agents:
+        return None  # its caller is still running, and may carry on
+    cancelled = isinstance(error, RunCancelled) and not isinstance(error, RunTimedOut)
+    return CancelledError() if cancelled else error

@@ -17,9 +17,11 @@ from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 
 from hopguard import ConfigurationError, Violation
-from hopguard.adapters import PatchedCall, ToolRun, result_for
+from hopguard.adapters import PatchedCall, ToolRun, declare_control_flow, result_for
 from hopguard.adapters.pydantic_ai.agents import GuardFrames, PydanticRunState
 from hopguard.adapters.pydantic_ai.team import receivers
+
+declare_control_flow(ApprovalRequired, CallDeferred)
 
 _CONTROL_FLOW = (ApprovalRequired, CallDeferred, ModelRetry, SkipToolExecution, ToolRetryError)
 _UNTYPED = ("any", "dict[str,any]")  # the validators of MCP tools and of `Tool.from_schema`
