@@ -15,7 +15,7 @@ from hopguard.adapters import Run, violation_in
 from hopguard.adapters.google_adk.calls import ToolCalls
 
 
-class Ending:
+class AdkEnding:
     """The last answer comes from no agent's body, so no ``output_key`` or later step gets it."""
 
     def __init__(self, run: Run, runner: Runner, ctx: InvocationContext) -> None:

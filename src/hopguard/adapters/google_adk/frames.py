@@ -18,12 +18,12 @@ from hopguard import Guard, Violation
 from hopguard.adapters import AgentRun, Frames, Run, ToolRun, arelay, cannot_guard, current_tools
 from hopguard.adapters.google_adk.contents import detached, is_answer, stored_turns, text_of
 from hopguard.adapters.google_adk.edits import SessionEdits
-from hopguard.adapters.google_adk.endings import Ending
+from hopguard.adapters.google_adk.endings import AdkEnding
 from hopguard.adapters.google_adk.formats import CONTENTS
 from hopguard.adapters.google_adk.interactions import InteractionChain
 from hopguard.adapters.google_adk.lines import AgentLine
 from hopguard.adapters.google_adk.spec import ADAPTER
-from hopguard.adapters.google_adk.usage import ModelCall
+from hopguard.adapters.google_adk.usage import AdkModelCall
 
 Events = AsyncGenerator[Event, None]
 AgentBlock = Callable[[trace.Span], AbstractAsyncContextManager[None]]
@@ -79,7 +79,7 @@ class AdkRunState:
         self.chains: dict[tuple[str, str | None], InteractionChain] = {}
         """By agent and branch."""
         self.edits: SessionEdits
-        self.ending: Ending
+        self.ending: AdkEnding
         self._runner = runner
         self._text = text_of(message)
         self._resumes = message is None or is_answer(message)
@@ -103,7 +103,7 @@ class AdkRunState:
             )
         self._run.state = self
         self._run.open(self.span, hold=True, parent=self.parent_span)
-        self.ending = Ending(self._run, self._runner, ctx)
+        self.ending = AdkEnding(self._run, self._runner, ctx)
         self.root = AdkPosition(AgentLine(self._run, task=text, said=text, picked=self._picked))
         self._run.recall(earlier)
         self.edits = SessionEdits(self._run, session.events, turns)
@@ -162,7 +162,7 @@ class AdkPosition:
     """The IDs of the calls that asked for a transfer, in the agent's latest model turn."""
     said: str = ""
     """The model's text in that turn."""
-    model_call: ModelCall | None = None
+    model_call: AdkModelCall | None = None
 
     def acting(self) -> AgentRun | None:
         """Return the agent whose model or tool is called here. Only observing lets it be None."""

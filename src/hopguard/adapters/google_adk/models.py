@@ -17,7 +17,7 @@ from hopguard.adapters.google_adk.instructions import (
     with_system_text,
 )
 from hopguard.adapters.google_adk.interactions import InteractionChain, split
-from hopguard.adapters.google_adk.usage import ModelCall
+from hopguard.adapters.google_adk.usage import AdkModelCall
 
 # The fields of a request's tool whose calls come back to ADK, and so to the gate.
 _LOCAL = ("function_declarations", "computer_use")
@@ -44,7 +44,7 @@ async def before_model(call: PatchedCall, frame: AdkFrame) -> Any:
     else:
         agent.check_tools(_offered(request, ctx.agent))
         _restore(agent, request, chain)
-        position.model_call = ModelCall(agent)
+        position.model_call = AdkModelCall(agent)
     return response
 
 

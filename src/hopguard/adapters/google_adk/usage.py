@@ -8,7 +8,7 @@ from hopguard.adapters import AgentRun
 from hopguard.adapters.google_adk.contents import text_of
 
 
-class ModelCall:
+class AdkModelCall:
     """Each response that has usage gives the call's total so far, and not its own share."""
 
     def __init__(self, agent: AgentRun) -> None:
