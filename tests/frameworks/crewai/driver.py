@@ -5,7 +5,7 @@ import os
 import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ os.environ.update(
 )
 
 from crewai import Agent, BaseLLM, Crew, Process, Task  # noqa: E402
+from crewai.flow import HumanFeedbackPending, PendingFeedbackContext  # noqa: E402
 from crewai.hooks import InterceptionPoint, before_llm_call, unregister_before_llm_call_hook  # noqa: E402
 from crewai.hooks.dispatch import scoped_hooks  # noqa: E402
 from crewai.tools import tool  # noqa: E402
@@ -152,6 +153,8 @@ async def read_stream(starting, shown):
     return stream.result
 
 
+# "text" is `kickoff` with a model that has no native tool calling.
+STYLES = ("sync", "async", "stream", "text")
 GAPS = {
     case: reason
     for reason, cases in {
@@ -161,6 +164,18 @@ GAPS = {
             "test_a_pause_that_was_renewed_outlasts_an_older_one",
             "test_corrections_are_counted_across_a_pause",
             "test_what_ran_and_what_was_spent_cross_a_pause",
+            "test_a_pause_is_traced_as_one_and_as_no_error",
+            "test_a_request_that_holds_a_pause_and_its_resume_is_finished",
+            "test_a_tool_that_pauses_its_own_run_is_no_error",
+            "test_another_guard_with_the_same_store_carries_the_request_on",
+            "test_another_guard_with_no_store_warns_once",
+        ),
+        # test_outcomes.py checks what is traced in place of these two.
+        "CrewAI gives a coworker's error to the agent that delegated, which goes on.": tuple(
+            f"test_a_models_error_is_on_the_workflow_span[{style}-billing]" for style in STYLES
+        ),
+        "At `max_iter`, CrewAI forces an answer and raises nothing.": (
+            "test_the_frameworks_own_limit_is_on_the_workflow_span",
         ),
         "The text protocol has one action to a model turn.": (
             "test_refusals_in_one_turn_spend_one_correction[text]",
@@ -185,8 +200,8 @@ GAPS = {
 class CrewAIDriver(Driver):
     adapter = ADAPTER
     hosted_tool = "image_generation"
-    # "text" is `kickoff` with a model that has no native tool calling.
-    styles = ("sync", "async", "stream", "text")
+    styles = STYLES
+    blocking = ("sync", "text")
     stores_tool_calls = False  # the app keeps the conversation, and gives it to the crew as text
     passes_by = "delegation"
     receivers_can_pass = False
@@ -218,6 +233,11 @@ class CrewAIDriver(Driver):
         )
         return app
 
+    def limited(self, world):
+        app = self.team(world)
+        app.crew.agents[0].max_iter = 3
+        return app
+
     def instrument(self, app, guard):
         app.crew = hopguard.instrument(app.crew, guard)
         return app
@@ -247,6 +267,18 @@ class CrewAIDriver(Driver):
     def start(self, app, text, style, conversation):
         """The crew runs to its end, so there is never a pause to resume."""
         self.run(app, text, style, conversation)
+
+    def ask_a_person(self):
+        raise HumanFeedbackPending(PendingFeedbackContext("f1", "Support", "serve", None, "OK?"))
+
+    def leave(self, app, text, style, when):
+        crew, inputs = app.crew, {"request": text}
+        crew.stream = style == "stream"
+        if style == "async":
+            self.cancel(crew.akickoff(inputs), when)
+        else:
+            with closing(crew.kickoff(inputs)) as stream:
+                next(chunk for chunk in stream if when())
 
     def stored_calls(self, app, conversation):
         """What lasts between kickoffs is in the agents' own message lists."""

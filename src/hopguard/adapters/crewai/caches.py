@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from hopguard.adapters import PatchedCall
-from hopguard.adapters.crewai.spec import ADAPTER, CACHE_METHODS
+from hopguard.adapters.crewai.spec import CACHE_METHODS, patch_where_defined
 from hopguard.adapters.crewai.state import FRAMES, CrewFrame, where
 
 
 def watch_cache(executor: Any) -> None:
     if (cache := _cache_of(executor)) is not None:
-        ADAPTER.patch_class(type(cache), *CACHE_METHODS)
+        patch_where_defined(type(cache), *CACHE_METHODS)
 
 
 def read(call: PatchedCall, _: object) -> Any:

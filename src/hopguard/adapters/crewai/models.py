@@ -13,7 +13,7 @@ from crewai.utilities.agent_utils import extract_tool_call_info
 
 from hopguard.adapters import HostedTool, PatchedCall
 from hopguard.adapters.crewai.messages import WITH_FILES, format_for
-from hopguard.adapters.crewai.spec import ADAPTER, MODEL_METHODS
+from hopguard.adapters.crewai.spec import MODEL_METHODS, patch_where_defined
 from hopguard.adapters.crewai.state import FRAMES, CrewAgentState, CrewRunState, where
 
 _TRACKING = threading.Lock()
@@ -26,7 +26,7 @@ class _ModelCall:
 
 
 def watch_model(llm: Any) -> None:
-    ADAPTER.patch_class(type(llm), *MODEL_METHODS)
+    patch_where_defined(type(llm), *MODEL_METHODS)
 
 
 def call(patched: PatchedCall, _: object) -> Any:

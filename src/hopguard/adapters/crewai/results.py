@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from hopguard.adapters import PatchedCall
-from hopguard.adapters.crewai.spec import ADAPTER, MCP_CALL, TOOL_FORMAT
+from hopguard.adapters.crewai.spec import ADAPTER, MCP_CALL, TOOL_FORMAT, patch_where_defined
 from hopguard.adapters.crewai.state import where
 
 # Not on the call's frame: older versions read the cache before any hook has run.
@@ -20,7 +20,7 @@ _RETURNED: ContextVar[tuple[Any, ...]] = ContextVar("hopguard.crewai.returned", 
 
 def watch_results(executor: Any) -> None:
     for kind in set(map(type, [*(executor.tools or ()), *(executor.original_tools or ())])):
-        ADAPTER.patch_class(kind, TOOL_FORMAT)
+        patch_where_defined(kind, TOOL_FORMAT)
     # CrewAI loads mcp, which is slow, only when it needs it.
     if session := getattr(sys.modules.get("mcp"), "ClientSession", None):
         ADAPTER.patch_class(session, MCP_CALL)

@@ -10,6 +10,7 @@ from typing import Any
 
 from crewai import Agent, Crew
 from crewai.agent.core import AgentExecutor  # type: ignore[attr-defined]  # its own module has moved
+from crewai.flow import HumanFeedbackPending
 from crewai.state.checkpoint_config import apply_checkpoint
 
 from hopguard import ConfigurationError, Guard
@@ -19,6 +20,7 @@ from hopguard.adapters import (
     arelay,
     cannot_guard,
     copy_marks,
+    declare_control_flow,
     mark,
     relay,
     user_turns,
@@ -27,6 +29,8 @@ from hopguard.adapters.crewai.answers import aanswering, answering, ends_in_text
 from hopguard.adapters.crewai.descriptions import CHAT_HISTORY, description_of, note_description
 from hopguard.adapters.crewai.spec import ADAPTER
 from hopguard.adapters.crewai.state import FRAMES, CrewBatch, CrewFrame, CrewRunState, where
+
+declare_control_flow(HumanFeedbackPending)  # which pauses the Flow around a crew
 
 
 def attach(crew: Any, guard: Guard) -> Any:

@@ -132,5 +132,18 @@ ADAPTER = Adapter(
             why="No hook runs in the context of a task that has failed, where its event must end.",
         ),
     ],
-    needs=["crewai.tools.agent_tools.base_agent_tools:BaseAgentTool._get_coworker"],
+    needs=[
+        "crewai.tools.agent_tools.base_agent_tools:BaseAgentTool._get_coworker",
+        "crewai.tools:BaseTool._validate_kwargs",
+    ],
 )
+
+
+def patch_where_defined(kind: type, *patches: Patch) -> None:
+    """Patch each method on the class from which ``kind`` gets it.
+
+    A copy on the subclass would hide a wrapper that another library later puts on the base class.
+    """
+    for patch in patches:
+        owner = next((base for base in kind.__mro__ if patch.target in vars(base)), kind)
+        ADAPTER.patch_class(owner, patch)

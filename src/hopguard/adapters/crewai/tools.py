@@ -5,15 +5,17 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from inspect import getattr_static
 from typing import Any
 
 from crewai.hooks import HookAborted, InterceptionPoint
 from crewai.hooks.dispatch import get_scoped_hooks, scoped_hooks
 from crewai.tools.agent_tools.ask_question_tool import AskQuestionTool
 from crewai.tools.agent_tools.delegate_work_tool import DelegateWorkTool
+from crewai.tools.base_tool import BaseTool, Tool
 
 from hopguard import Violation
-from hopguard.adapters import PatchedCall, result_for
+from hopguard.adapters import PatchedCall, result_for, validated
 from hopguard.adapters.crewai.results import was_returned
 from hopguard.adapters.crewai.slips import count_slip
 from hopguard.adapters.crewai.state import (
@@ -90,10 +92,20 @@ def _gate(
     name, aliases = context.tool_name, _aliases(context, tool)
     call.names = (name, *aliases)
     cleared = seat.handle.call_tool(
-        name, call.arguments, schema=model and model.model_json_schema, aliases=aliases
+        name, call.arguments, schema=model and partial(_schema, model, tool), aliases=aliases
     )
     call.ending.enter_context(cleared)
     call.ending.enter_context(FRAMES.at(CrewFrame(state, seat, call, tool=cleared)))
+
+
+def _schema(model: Any, tool: Any) -> dict[str, Any]:
+    """CrewAI's own ``run`` converts the arguments, unless the tool's schema has no fields."""
+    schema: dict[str, Any] = model.model_json_schema()
+    converts = model.model_fields and all(
+        getattr_static(tool, name, None) in [getattr_static(own, name) for own in (BaseTool, Tool)]
+        for name in ("run", "_validate_kwargs")
+    )
+    return validated(schema) if converts else schema
 
 
 def _aliases(context: Any, tool: Any) -> tuple[str, ...]:
