@@ -153,6 +153,17 @@ def test_a_decorator_that_cannot_be_called_through_is_named(caplog):
     assert caplog.text.count("above @guard.agent on 'triage'") == 1
 
 
+def test_agents_that_a_loop_defines_under_one_name_stay_apart(caplog):
+    guard = Guard(max_hops=3)
+    for name in ("a", "b"):
+
+        @guard.agent(name=name)
+        def agent(task, name=name):
+            return name
+
+    assert [guard.run(name, TEXT) for name in "ab"] == ["a", "b"] and not caplog.records
+
+
 def cell(names, n, tools=()):
     exec(compile(SCRIPT.format(n=n, tools=list(tools)), f"<cell {n}>", "exec"), names)
     return names

@@ -204,7 +204,9 @@ class AgentLoop:
                 found and found.name == decorated.name and definition.replaces(found.definition)
             ):
                 return self._given(named)
-        if definition.has_decorators_above and not decorated.is_method:
+        # Python 3.10 can't tell which decorator it is applying, so the name has the last word.
+        is_bare = decorated_of(definition.named()) is not None
+        if definition.has_decorators_above and not (is_bare or decorated.is_method):
             self._config.warn_once(
                 f"guard.run can't find the decorators above @guard.agent on {decorated.name!r}, so "
                 "it skips them. Put them below @guard.agent."
