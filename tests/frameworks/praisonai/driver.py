@@ -1,5 +1,6 @@
 import asyncio
 import atexit
+import contextlib
 import copy
 import functools
 import os
@@ -33,7 +34,7 @@ from hopguard.testing.conformance import Driver  # noqa: E402
 from hopguard.testing.conformance.world import Call, Delegate, Pass, Say, redacted  # noqa: E402
 
 PICTURE = "data:image/png;base64,QUJD"
-SHOWN = weakref.WeakKeyDictionary()  # the `world.shown` of each agent
+WORLDS = weakref.WeakKeyDictionary()  # the world that each agent was built from
 SHARED_HISTORY = {
     "test_fifty_concurrent_requests_share_nothing": (
         "An Agent keeps one chat history for all its callers, so PraisonAI itself shows each "
@@ -44,6 +45,10 @@ NO_PAUSES = dict.fromkeys(
     (
         "test_an_app_that_is_rebuilt_during_a_pause_keeps_the_requests_constraints",
         "test_a_pause_that_was_renewed_outlasts_an_older_one",
+        "test_a_pause_is_traced_as_one_and_as_no_error",
+        "test_a_tool_that_pauses_its_own_run_is_no_error",
+        "test_another_guard_with_the_same_store_carries_the_request_on",
+        "test_another_guard_with_no_store_warns_once",
     ),
     "PraisonAI waits for an approval inside the run, so it returns no pause to resume.",
 )
@@ -205,7 +210,7 @@ class PraisonAIDriver(Driver):
                 for receiver in spec.passes_to
             ]
             connect(built[name], *transfers)
-            SHOWN[built[name]] = world.shown
+            WORLDS[built[name]] = world
         return list(built.values())
 
     def team(self, world, *, hooks=False, stored=False, confirm=()):
@@ -220,6 +225,19 @@ class PraisonAIDriver(Driver):
         app._ensure_loop_guard().config.enabled = False
         return app
 
+    def limited(self, world):
+        return self.build(world, execution=ExecutionConfig(max_steps=2))[0]
+
+    def rebuild(self, app):
+        return self.team(WORLDS[app])
+
+    def leave(self, app, text, style, when):
+        if style == "async":
+            self.cancel(app.astart(text), when)
+            return
+        with contextlib.closing(app.start(text, stream=True)) as chunks:
+            next(chunk for chunk in chunks if when())
+
     def pipeline(self, world):
         return AgentFlow(steps=self.build(world))
 
@@ -229,7 +247,7 @@ class PraisonAIDriver(Driver):
         elif isinstance(app, AgentFlow):
             answer = app.run(text, stream=style == "stream")
         elif style == "stream":
-            answer, shown = "", SHOWN.get(app, [])
+            answer, shown = "", WORLDS[app].shown if app in WORLDS else []
             for chunk in app.start(text, stream=True, **options):
                 shown.append(chunk)
                 answer += chunk

@@ -5,6 +5,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from hopguard.testing.conformance.outcomes import ProviderDown
 from hopguard.testing.conformance.world import TOKENS
 
 _scripts = {}
@@ -77,7 +78,11 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.paths.append(self.path)
         self.server.last_body = body
-        text, calls = _scripts[body["model"].removeprefix("openai/")](list(flatten(body)))
+        try:
+            text, calls = _scripts[body["model"].removeprefix("openai/")](list(flatten(body)))
+        except ProviderDown:
+            self.send_error(400)  # a status that no client retries
+            return
         calls = [{"name": name, "arguments": as_sent(arguments)} for name, arguments in calls]
         kind, answer = (completion if "messages" in body else response)(body, text, calls)
         self.send_response(200)

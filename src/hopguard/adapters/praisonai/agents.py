@@ -60,6 +60,14 @@ def turn_of(agent: Any) -> PraisonTurn | None:
     return here.turn_of(agent) if here else None
 
 
+class PraisonJob(PraisonFrame):
+    """Background work, whose agents start in the run that was opened when it was ordered."""
+
+    def __init__(self, run: Run, sender: AgentRun | None) -> None:
+        super().__init__(run)
+        self.sender = sender
+
+
 class PraisonSteps(PraisonFrame):
     """A running team or flow."""
 
@@ -115,6 +123,8 @@ class PraisonTurn(PraisonFrame):
         self.has_read = False
         self.calls_its_model = False  # the latest model call was its own, and not a judge's
         self.asked = AskedCalls(running)
+        self.model_error: Exception | None = None  # of its latest model call
+        self.tool_rounds: int | None = None  # its model's answers with tool calls, once it has one
         self.failure: Exception | None = None  # met in a tool call, where it can't be raised
 
     def turn_of(self, agent: Any) -> PraisonTurn | None:

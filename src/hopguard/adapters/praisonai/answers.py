@@ -15,6 +15,7 @@ from praisonaiagents.agent.run_outcome import RunOutcome
 from praisonaiagents.streaming.events import StreamEvent, StreamEventType
 
 from hopguard.adapters import PatchedCall, Run
+from hopguard.adapters.praisonai.failures import close_if_failed
 
 Shape = Callable[[str], Any]
 """Turns the last answer into a method's result. ``None`` stands for one that can't hold text."""
@@ -25,9 +26,8 @@ _TYPED_STEP = tuple(prefix + name for prefix in ("", "_", "_yaml_") for name in 
 
 def run_to_answer(run: Run, shape: Shape | None, body: Callable[..., Any], *args: Any) -> Any:
     """Like `Run.call`, but a stop ends in the last answer, if the run has one."""
-    if shape is None:
-        return run.call(body, *args)
-    run.can_answer()
+    if shape is not None:
+        run.can_answer()
     ending = _Ending(run, shape)
     if inspect.iscoroutinefunction(body):
         return run.call(ending.coroutine, body, *args)
@@ -36,7 +36,7 @@ def run_to_answer(run: Run, shape: Shape | None, body: Callable[..., Any], *args
 
 
 class _Ending:
-    def __init__(self, run: Run, shape: Shape) -> None:
+    def __init__(self, run: Run, shape: Shape | None) -> None:
         self._run, self._shape = run, shape
 
     def plain(self, body: Callable[..., Any], *args: Any) -> Any:
@@ -47,6 +47,7 @@ class _Ending:
             self._run.check()
         except Exception as error:
             return self._answer(error)
+        close_if_failed(self._run)
         return result
 
     async def coroutine(self, body: Callable[..., Any], *args: Any) -> Any:
@@ -55,6 +56,7 @@ class _Ending:
             self._run.check()
         except Exception as error:
             return self._answer(error)
+        close_if_failed(self._run)
         return result
 
     def generator(self, body: Callable[..., Any], *args: Any) -> Generator[Any, None, None]:
@@ -62,9 +64,11 @@ class _Ending:
             yield from body(*args)
         except Exception as error:
             yield self._answer(error)
+        else:
+            close_if_failed(self._run)
 
     def _answer(self, error: Exception) -> Any:
-        if (text := self._run.last_answer(error)) is None:
+        if self._shape is None or (text := self._run.last_answer(error)) is None:
             raise error
         return self._shape(text)
 
@@ -100,11 +104,20 @@ def of_agent(call: PatchedCall) -> Shape | None:
 
 
 def of_handoff(call: PatchedCall) -> Shape:
-    return lambda text: HandoffResult(
-        success=True,
-        response=text,
-        source_agent=call["source_agent"].name,
-        target_agent=call.instance.agent.name,
+    return lambda text: _handed(call["source_agent"], call.instance.agent, text)
+
+
+def of_handoff_to(call: PatchedCall) -> Shape:
+    return lambda text: _handed(call.instance, call["target_agent"], text)
+
+
+def of_parallel_handoffs(call: PatchedCall) -> Shape:
+    return lambda text: [_handed(call["source"], agent, text) for agent, _ in call["targets"]]
+
+
+def _handed(sender: Any, receiver: Any, text: str) -> Any:
+    return HandoffResult(
+        success=True, response=text, source_agent=sender.name, target_agent=receiver.name
     )
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import sys
+from types import ModuleType
 from typing import Any
 
 from praisonaiagents.agent.agent import Agent
@@ -19,7 +21,7 @@ from hopguard.adapters import (
     require_same_guard,
 )
 from hopguard.adapters.praisonai.agents import FRAMES
-from hopguard.adapters.praisonai.spec import ADAPTER
+from hopguard.adapters.praisonai.spec import ADAPTER, PARALLEL_HANDOFFS
 
 
 def attach(obj: Any, guard: Guard) -> Any:
@@ -36,7 +38,19 @@ def attach(obj: Any, guard: Guard) -> Any:
             require_guardable(part, guard)
     for app in apps:
         mark(app, guard)
+    _patch_early_imports()
     return obj
+
+
+def _patch_early_imports() -> None:
+    """An app imports ``parallel_handoffs`` by name, as a rule before it instruments anything."""
+    name, home = PARALLEL_HANDOFFS.target, sys.modules["praisonaiagents.agent.handoff"]
+    for module in sys.modules.copy().values():
+        if not issubclass(type(module), ModuleType):
+            continue
+        found = object.__getattribute__(module, "__dict__").get(name)  # wakes no lazy module
+        if found is not vars(home)[name] and getattr(found, "__module__", "") == home.__name__:
+            ADAPTER.patch_class(module, PARALLEL_HANDOFFS)
 
 
 def clone(call: PatchedCall) -> Any:

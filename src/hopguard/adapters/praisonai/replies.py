@@ -12,7 +12,7 @@ from collections.abc import (
     Iterator,
     Mapping,
 )
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, contextmanager
 from typing import Any
 
 from hopguard.adapters import PatchedCall, arelay, relay
@@ -55,6 +55,7 @@ class _Reply:
     def report(self) -> None:
         turn, calls = self._turn, list(self._calls.values())
         turn.asked.expect(calls)
+        turn.model_error, turn.tool_rounds = None, (turn.tool_rounds or 0) + bool(calls)
         # Where the app may still redact or reject this text, only the agent's result is kept.
         may_change = turn.agent._guardrail_fn or turn.agent._get_model_middleware_manager()
         text = "" if may_change else "".join(self._text)
@@ -71,19 +72,21 @@ class _Reply:
         return self._chunks(answer)
 
     async def _awaited(self, pending: Awaitable[Any], *, streamed: bool) -> Any:
-        answer = await pending
+        with _noting_errors(self._turn):
+            answer = await pending
         return self._chunks_async(answer) if streamed else self.watch(answer, streamed=False)
 
     def _chunks(self, stream: Iterable[Any]) -> Iterator[Any]:
-        with closing(relay(stream, each=self.read)) as chunks:
+        with _noting_errors(self._turn), closing(relay(stream, each=self.read)) as chunks:
             yield from filter(self._shows, chunks)
         self.report()
 
     async def _chunks_async(self, stream: AsyncIterable[Any]) -> AsyncIterator[Any]:
-        async with aclosing(arelay(stream, each=self.read)) as chunks:
-            async for chunk in chunks:
-                if self._shows(chunk):
-                    yield chunk
+        with _noting_errors(self._turn):
+            async with aclosing(arelay(stream, each=self.read)) as chunks:
+                async for chunk in chunks:
+                    if self._shows(chunk):
+                        yield chunk
         self.report()
 
     def _shows(self, chunk: Any) -> bool:
@@ -98,6 +101,16 @@ class _Reply:
         asked.id = _field(call, "call_id") or _field(call, "id") or asked.id
         asked.name = _field(function, "name") or asked.name
         asked.arguments += str(_field(function, "arguments") or "")
+
+
+@contextmanager
+def _noting_errors(turn: PraisonTurn | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if turn is not None:
+            turn.model_error = error
+        raise
 
 
 def _awaiting() -> PraisonTurn | None:
@@ -115,7 +128,9 @@ def send(create: Callable[..., Any], params: Mapping[str, Any]) -> Any:
     asks_usage = streamed and turn.run.counts_tokens and "stream_options" not in params
     if asks_usage:
         params = {**params, "stream_options": {"include_usage": True}}
-    return _Reply(turn, hides_usage=asks_usage).watch(create(**params), streamed=streamed)
+    with _noting_errors(turn):
+        answer = create(**params)
+    return _Reply(turn, hides_usage=asks_usage).watch(answer, streamed=streamed)
 
 
 def sent_by_litellm(call: PatchedCall, _: PraisonFrame) -> Any:
@@ -123,11 +138,13 @@ def sent_by_litellm(call: PatchedCall, _: PraisonFrame) -> Any:
 
 
 def responses_stream(call: PatchedCall, _: PraisonFrame) -> Any:
-    return _report_gathered(call.proceed())
+    with _noting_errors(_awaiting()):
+        return _report_gathered(call.proceed())
 
 
 async def responses_stream_async(call: PatchedCall, _: PraisonFrame) -> Any:
-    return _report_gathered(await call.proceed())
+    with _noting_errors(_awaiting()):
+        return _report_gathered(await call.proceed())
 
 
 def _report_gathered(gathered: tuple[Any, ...]) -> tuple[Any, ...]:

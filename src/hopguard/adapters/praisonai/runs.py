@@ -9,20 +9,19 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from hopguard.adapters import PatchedCall, Run, relay, user_turns
+from hopguard.adapters import AgentRun, PatchedCall, Run, relay, user_turns
 from hopguard.adapters.praisonai import answers
 from hopguard.adapters.praisonai.agents import (
     FRAMES,
+    PraisonJob,
     PraisonSteps,
     PraisonTurn,
     halting,
-    turn_of,
     unwrapping,
 )
 from hopguard.adapters.praisonai.apps import guard_here, require_guardable
 from hopguard.adapters.praisonai.caches import scope_cache
-from hopguard.adapters.praisonai.hooks import may_edit_history
-from hopguard.adapters.praisonai.models import recall
+from hopguard.adapters.praisonai.failures import note_outcome
 
 Method = Callable[..., Any]
 Kwargs = dict[str, Any]
@@ -59,6 +58,8 @@ def as_turn(
     require_guardable(agent, guard)
     if isinstance(here, PraisonSteps):
         return runner(_AgentMethodCall(here.run, agent, prompt, steps=here), call)
+    if isinstance(here, PraisonJob):
+        return runner(_AgentMethodCall(here.run, agent, prompt, sender=here.sender), call)
     run = Run(guard, prompt, conversation_id=getattr(agent, "_session_id", None))
     return answers.run_to_answer(run, shape, runner, _AgentMethodCall(run, agent, prompt), call)
 
@@ -74,9 +75,10 @@ class _AgentMethodCall:
         *,
         turn: PraisonTurn | None = None,
         steps: PraisonSteps | None = None,
+        sender: AgentRun | None = None,
     ) -> None:
         self._run, self._agent, self._prompt = run, agent, prompt
-        self._turn, self._steps = turn, steps
+        self._turn, self._steps, self._sender = turn, steps, sender
         # A halt goes on through the framework's own frames, to the handoff or the team above.
         passes = steps is not None or (turn is not None and not turn.entry)
         self._leaving = nullcontext if passes else unwrapping
@@ -87,6 +89,7 @@ class _AgentMethodCall:
             result = call()
             self._check(turn)
             turn.note_result(result)
+            note_outcome(turn)
         return result
 
     async def coroutine(self, call: Callable[[], Any]) -> Any:
@@ -99,6 +102,7 @@ class _AgentMethodCall:
             result = await call()
             self._check(turn)
             turn.note_result(result)
+            note_outcome(turn)
         return result
 
     def generator(self, call: Callable[[], Any]) -> Generator[Any, None, None]:
@@ -108,6 +112,7 @@ class _AgentMethodCall:
                 call, step=lambda: self._inside(turn), each=lambda _: self._check(turn)
             )
             self._check(turn)
+            note_outcome(turn)
 
     def _start(self) -> PraisonTurn:
         if self._turn is not None:
@@ -118,7 +123,7 @@ class _AgentMethodCall:
 
     def _how(self) -> Kwargs:
         if self._steps is None:
-            return {"task": self._prompt, "said": self._prompt}
+            return {"task": self._prompt, "said": self._prompt, "under": self._sender}
         return {"task": self._prompt, "after": self._steps.last, "fixed": True}
 
     @contextmanager
@@ -147,7 +152,7 @@ class _AgentMethodCall:
         self._steps.last = turn.running
 
 
-def _text(value: Any) -> str:
+def text_of(value: Any) -> str:
     if isinstance(value, list):  # messages, or one message's parts
         return "".join((user_turns(value) or user_turns([{"role": "user", "content": value}]))[-1:])
     return "" if value is None else str(value)
@@ -158,7 +163,14 @@ def agent_method(call: PatchedCall) -> Any:
         return context.copy().run(_in_bare_thread, call)
     if guard_here(call.instance) is None:
         return call.proceed()
-    prompt = _text(call["prompt"])
+    prompt = text_of(call["prompt"])
+    return as_turn(call.instance, prompt, call.original, call.proceed, answers.of_agent(call))
+
+
+def agent_task(call: PatchedCall) -> Any:
+    if guard_here(call.instance) is None:
+        return call.proceed()
+    prompt = text_of(getattr(call["task"], "description", call["task"]))
     return as_turn(call.instance, prompt, call.original, call.proceed, answers.of_agent(call))
 
 
@@ -177,39 +189,20 @@ def agent_start(call: PatchedCall) -> Any:
         return call.proceed(**carried)
 
     return as_turn(
-        call.instance, _text(call["prompt"]), call.original, start, answers.of_agent(call)
+        call.instance, text_of(call["prompt"]), call.original, start, answers.of_agent(call)
     )
-
-
-def handoff_in_code(call: PatchedCall, words: str = "prompt") -> Any:
-    """``handoff_to`` and the like: a turn of the sender, in which the receiver is then called."""
-    sender = call["source_agent"]
-    if guard_here(sender) is None or ((held := turn_of(sender)) and not held.ended):
-        return call.proceed()
-
-    def hand_off() -> Any:
-        # The sender's model is not called, so nothing shows what its hooks would redact.
-        if isinstance(turn := FRAMES.get(), PraisonTurn) and not may_edit_history(sender):
-            recall(turn, user_turns(sender.chat_history))
-        return call.proceed()
-
-    return as_turn(sender, _text(call[words]), call.original, hand_off, answers.of_handoff(call))
-
-
-def typed_handoff_in_code(call: PatchedCall) -> Any:
-    return handoff_in_code(call, "payload")
 
 
 def team_method(
     call: PatchedCall,
-    words: str = "content",
+    words: str | None = "content",
     shape_of: Callable[[PatchedCall], answers.Shape | None] = answers.of_team,
 ) -> Any:
     guard, here = guard_here(call.instance), FRAMES.get()
     if guard is None or (isinstance(here, PraisonSteps) and here.run.is_current()):
         return call.proceed()
     require_guardable(call.instance, guard)
-    steps = PraisonSteps(Run(guard, _text(call[words])))
+    steps = PraisonSteps(Run(guard, text_of(call[words]) if words else ""))
 
     def plain() -> Any:
         with unwrapping(), steps.here():
@@ -221,6 +214,11 @@ def team_method(
 
     body = coroutine if inspect.iscoroutinefunction(call.original) else plain
     return answers.run_to_answer(steps.run, shape_of(call), body)
+
+
+def team_tasks(call: PatchedCall) -> Any:
+    """The app runs a team's tasks itself. They have no words of the user's, and no one answer."""
+    return team_method(call, None, lambda _: None)
 
 
 def flow_method(call: PatchedCall) -> Any:

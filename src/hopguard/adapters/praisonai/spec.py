@@ -1,5 +1,7 @@
 """What the adapter accepts, and where it attaches. This module doesn't import the framework."""
 
+from dataclasses import replace
+
 from hopguard.adapters import Adapter, Patch, made_by
 
 _AGENT = "praisonaiagents.agent.agent:Agent"
@@ -13,7 +15,36 @@ def _entries(owner: str, *names: str, to: str, reads: tuple[str, ...], why: str)
     return [Patch(f"{owner}.{name}", to, reads=reads, entry=True, why=why) for name in names]
 
 
+PARALLEL_HANDOFFS = Patch(
+    "parallel_handoffs",
+    ".handoffs:in_parallel",
+    reads=("source", "targets"),
+    entry=True,
+    why="It makes each handoff in a task of its own, which would pass for another user's work.",
+)
+"""For PraisonAI's own module, and for each that has imported the function already."""
+
+_AT_THE_CALL = "It must join the request where it is called: `gather` runs it in another task."
 _RUNS = [
+    replace(PARALLEL_HANDOFFS, target=f"{_HANDOFFS}:parallel_handoffs"),
+    *_entries(_AGENT, "arun", to=".runs:agent_method", reads=("prompt",), why=_AT_THE_CALL),
+    *_entries(_AGENT, "aexecute", to=".runs:agent_task", reads=("task",), why=_AT_THE_CALL),
+    *_entries(_FLOW, "arun", to=".runs:flow_method", reads=("input",), why=_AT_THE_CALL),
+    *_entries(
+        _AGENT,
+        "handoff_to_async",
+        to=".handoffs:from_agent",
+        reads=("target_agent", "prompt"),
+        why=_AT_THE_CALL,
+    ),
+    *_entries(
+        _TEAM,
+        *("run_all_tasks", "run_task", "execute_task"),
+        *("arun_all_tasks", "arun_task", "aexecute_task"),
+        to=".runs:team_tasks",
+        reads=(),
+        why="An app may call it in place of `start`, and no hook wraps it.",
+    ),
     *_entries(
         _AGENT,
         *("chat", "achat", "_start_stream"),
@@ -40,14 +71,14 @@ _RUNS = [
     *_entries(
         f"{_HANDOFFS}:Handoff",
         *("execute_programmatic", "execute_async"),
-        to=".runs:handoff_in_code",
+        to=".handoffs:in_code",
         reads=("source_agent", "prompt"),
         why="`handoff_to` passes no hook of the sender's.",
     ),
     *_entries(
         f"{_HANDOFFS}:TypedHandoff",
         *("execute_programmatic", "execute_async"),
-        to=".runs:typed_handoff_in_code",
+        to=".handoffs:typed_in_code",
         reads=("source_agent", "payload"),
         why="It overrides the method of `Handoff`, and passes no hook either.",
     ),
@@ -70,6 +101,41 @@ _RUNS = [
         ".apps:clone",
         entry=True,
         why="It builds a new agent field by field, which would leave the mark behind.",
+    ),
+]
+
+_BACKGROUND = [
+    *_entries(
+        _TEAM,
+        *("spawn_sub_agent", "aspawn_sub_agent"),
+        to=".background:spawn",
+        reads=("agent", "task"),
+        why="It starts the agent in a bare thread or a task, which may outlive the caller.",
+    ),
+    *_entries(
+        "praisonaiagents.background.runner:BackgroundRunner",
+        *("submit_agent", "submit_agent_sync"),
+        to=".background:submit",
+        reads=("agent", "prompt"),
+        why="It starts the agent in a pool, where it would pass for another user's work.",
+    ),
+    Patch(
+        "praisonaiagents.background.job_manager:BackgroundJobManager.start_job",
+        ".background:start_job",
+        reads=("func",),
+        why="A sub-agent in the background may start after its sender has ended.",
+    ),
+    Patch(
+        f"{_TEAM}.launch",
+        ".background:launch",
+        entry=True,
+        why="Its server calls the agents directly, so the team's guard would not reach them.",
+    ),
+    Patch(
+        "praisonaiagents.compaction.memory_flush:run_pre_compaction_flush_sync",
+        ".background:memory_flush",
+        reads=("parent_agent",),
+        why="It builds and runs an agent in a bare thread, and no hook tells of that.",
     ),
 ]
 
@@ -198,7 +264,7 @@ ADAPTER = Adapter(
     home=__package__,
     accepts=made_by("praisonaiagents"),
     attach=".apps:attach",
-    patches=[*_RUNS, *_TOOLS, *_MODELS, *_HOOKS],
+    patches=[*_RUNS, *_BACKGROUND, *_TOOLS, *_MODELS, *_HOOKS],
     needs=[
         f"{_AGENT}._append_to_chat_history",
         f"{_AGENT}._auto_save_session",
@@ -208,6 +274,7 @@ ADAPTER = Adapter(
         f"{_AGENT}._iter_active_named_tools",
         f"{_AGENT}._persist_message",
         f"{_AGENT}._resolve_callable_signature_target",
+        f"{_AGENT}._resolve_max_steps",
         f"{_AGENT}._self_repair_tool_name",
         f"{_FLOW}._collect_agents",
         f"{_HANDOFFS}:Handoff.to_tool_function",
