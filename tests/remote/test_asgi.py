@@ -191,7 +191,7 @@ def test_an_observing_caller_gets_the_refusal_as_a_response():
 
 def test_misuse_is_named():
     with pytest.raises(ConfigurationError, match=r"Guard\(keys="):
-        hopguard.instrument(FastAPI(), Guard(max_hops=1))
+        hopguard.instrument(FastAPI(), Guard(max_hops=1), require_envelope=True)
     with pytest.raises(ConfigurationError, match="already instrumented"):
         hopguard.instrument(service(make_guard()), make_guard())
     with pytest.raises(ConfigurationError, match="hosts"):

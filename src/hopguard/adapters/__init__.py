@@ -16,6 +16,7 @@ from hopguard.adapters._kit.marks import (
     mark,
     marks_of,
     require_same_guard,
+    warn_once,
 )
 from hopguard.adapters._kit.models import HostedTool, hosted_tool_names, transfer_to_nobody
 from hopguard.adapters._kit.patching import PatchedCall, patch, require
@@ -64,4 +65,5 @@ __all__ = [
     "user_turns",
     "validated",
     "violation_in",
+    "warn_once",
 ]

@@ -9,7 +9,6 @@ from pydantic import BaseModel
 
 from hopguard._api.guard import Guard
 from hopguard.core.errors import ConfigurationError
-from hopguard.telemetry._failures import logger
 
 _KEY = "_hopguard"
 
@@ -77,6 +76,9 @@ def require_same_guard(what: str, known: Guard | None, guard: Guard) -> None:
 
 def cannot_guard(guard: Guard, reason: str) -> None:
     """Report work that no hook would see. Raises ``ConfigurationError``, or warns if observing."""
-    if guard.mode == "enforce":
-        raise ConfigurationError(reason)
-    logger.warning("Guard %r only observes, so this runs unguarded: %s", guard.name, reason)
+    guard._config.cannot_guard(reason)
+
+
+def warn_once(guard: Guard, message: str) -> None:
+    """Tell the user of a gap that need not stop the run, and what to change."""
+    guard._config.warn_once(message)

@@ -10,11 +10,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from hopguard import Guard, Violation
-from hopguard.adapters import PatchedCall, Run, mark
+from hopguard.adapters import PatchedCall, Run, mark, warn_once
 from hopguard.adapters.praisonai.agents import FRAMES, PraisonFrame, PraisonJob, PraisonSteps
 from hopguard.adapters.praisonai.apps import guard_here, require_guardable
 from hopguard.adapters.praisonai.failures import failure_in
-from hopguard.adapters.praisonai.notices import warn_once
 
 
 class _Job:

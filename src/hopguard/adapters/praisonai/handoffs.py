@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from hopguard.adapters import PatchedCall, user_turns
+from hopguard.adapters import PatchedCall, user_turns, warn_once
 from hopguard.adapters.praisonai import answers
 from hopguard.adapters.praisonai.agents import FRAMES, PraisonTurn, turn_of
 from hopguard.adapters.praisonai.apps import guard_here
 from hopguard.adapters.praisonai.hooks import may_edit_history
 from hopguard.adapters.praisonai.models import recall
-from hopguard.adapters.praisonai.notices import warn_once
 from hopguard.adapters.praisonai.runs import as_turn, text_of
 
 
