@@ -119,6 +119,19 @@ def test_schema_builders_see_no_difference(decorator):
 
 
 @decorators
+@pytest.mark.parametrize("fn", [plain, Async()])
+def test_annotations_survive_a_look_at_the_class(decorator, fn):
+    """From Python 3.12, a check against any runtime protocol takes this look."""
+    fn.__annotations__ = hints = {"task": str, **getattr(fn, "__annotations__", {})}
+    guarded = getattr(Guard(max_hops=1), decorator)(fn)
+    for base in type(guarded).__mro__:
+        getattr(base, "__annotations__", None)
+    assert guarded.__annotations__ == hints
+    guarded.__annotations__ = changed = dict(hints)
+    assert guarded.__annotations__ is fn.__annotations__ is changed
+
+
+@decorators
 def test_methods_in_either_order(decorator, telemetry):
     guard = telemetry.guard(max_hops=20)
     decorate = getattr(guard, decorator)

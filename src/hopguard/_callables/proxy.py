@@ -36,7 +36,16 @@ class DecoratedCallable(Protocol):
     def invoke(self, args: Args, kwargs: Kwargs) -> Any: ...
 
 
+# Reading a class's `__annotations__` gives it an empty dict, which then hides the wrapped
+# function's. From Python 3.12 a check against any protocol does so. So each proxy class holds this.
+WRAPPED_ANNOTATIONS: Any = property(
+    lambda proxy: proxy.__wrapped__.__annotations__,
+    lambda proxy, value: setattr(proxy.__wrapped__, "__annotations__", value),
+)
+
+
 class GuardedProxy(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    __annotations__ = WRAPPED_ANNOTATIONS
     __iter__ = None  # wrapt 1 makes every proxy look iterable, and frameworks flatten tool lists
 
     def __init__(self, decorated: DecoratedCallable) -> None:
@@ -87,6 +96,8 @@ class _Cells(tuple[Any, ...]):
 
 class _ReshapedProxy(GuardedProxy):
     """Hides a parameter, and lets an object's ``__call__`` show whether it is async."""
+
+    __annotations__ = WRAPPED_ANNOTATIONS
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("__signature__", "__annotations__", "__call__"):

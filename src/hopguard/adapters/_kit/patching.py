@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import wrapt
 
+from hopguard._callables.proxy import WRAPPED_ANNOTATIONS
 from hopguard._callables.signatures import ABSENT, Args, Kwargs, Slot, signature_of
 from hopguard.core.errors import ConfigurationError
 
@@ -178,6 +179,8 @@ class _PatchedFunction(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     Unlike wrapt's own wrapper, it binds, copies and pickles as a function does.
     """
+
+    __annotations__ = WRAPPED_ANNOTATIONS
 
     def __init__(self, original: Callable[..., Any], wrapper: Wrapper) -> None:
         super().__init__(original)
