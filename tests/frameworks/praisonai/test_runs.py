@@ -5,6 +5,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
 import hopguard
@@ -61,6 +62,22 @@ def test_an_abandoned_stream_ends_its_request_and_leaks_nothing(spans):
     assert (hopguard.current(), names(spans)) == (None, [])
     stream.close()
     assert names(spans) == ["invoke_agent triage", "invoke_workflow support"]
+
+
+def test_an_abandoned_stream_closes_the_models_response(monkeypatch):
+    responses, start = [], openai.Stream.__init__
+
+    def noting(stream, **options):
+        start(stream, **options)
+        responses.append(stream.response)
+
+    monkeypatch.setattr(openai.Stream, "__init__", noting)
+    app = hopguard.instrument(driver.team(World(Agent("triage"))), make_guard())
+    stream = app.start(REQUEST, stream=True)
+    next(stream)
+    assert [response.is_closed for response in responses] == [False]
+    stream.close()
+    assert responses[0].is_closed
 
 
 def test_a_stream_read_in_another_thread_is_guarded():

@@ -60,7 +60,12 @@ def arelay(
 
 
 def _as_generator(items: Iterable[T]) -> Generator[T, Any, None]:
-    yield from items
+    try:
+        yield from items
+    finally:
+        # Left to the garbage collector, an HTTP stream can close inside its pool's lock, and hang.
+        if close := getattr(items, "close", None):
+            close()
 
 
 async def _as_async_generator(items: AsyncIterable[T]) -> AsyncGenerator[T, Any]:
