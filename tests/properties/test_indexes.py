@@ -135,6 +135,7 @@ def test_an_agent_takes_the_handoff_that_a_plain_search_picks(rng, backlog, vari
 
 
 def test_a_set_of_constraints_is_unchanged_by_what_is_added_to_it_or_beside_it(rng):
+    pytest.importorskip("cel_expr_python")
     tools = ["pay", "pay_all", "drop", "read"]
     pool = [
         Rule({"id": f"C{n % 20}", "forbids": rng.choice([*tools, "pay*", "*", "dro?", None])})
