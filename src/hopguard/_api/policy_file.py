@@ -68,6 +68,24 @@ class BudgetTable(_Table):
     seconds: Annotated[float, Field(ge=0)] | None = None
 
 
+class RunTable(_Table):
+    """For `hopguard run` alone: what an app would otherwise pass to `instrument`."""
+
+    prompt: str | list[str] = Field(
+        default=[],
+        description="The key of a LangGraph input that holds the user's words, or several.",
+    )
+    hosts: list[str] = Field(
+        default=[], description="The services to which httpx carries a request."
+    )
+    require_envelope: bool = Field(
+        default=False, description="Refuse a call or task that brings none."
+    )
+    max_age: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
+        default=None, description="Seconds after which an envelope is refused."
+    )
+
+
 class PolicyFile(_Table):
     """A hopguard policy."""
 
@@ -103,14 +121,30 @@ class PolicyFile(_Table):
     fallback: str | None = Field(None, description="The agent that takes over at a hop limit.")
     constraints: list[Constraint] = []
     agents: dict[str, AgentTable] = {}
+    run: RunTable | None = None
+
+
+_TABLES: dict[object, type[BaseModel]] = {
+    "agents": AgentTable,
+    "budget": BudgetTable,
+    "run": RunTable,
+}
 
 
 def load(cls: Callable[..., G], path: str | os.PathLike[str], overrides: dict[str, Any]) -> G:
+    return load_with_run(cls, path, overrides)[0]
+
+
+def load_with_run(
+    cls: Callable[..., G], path: str | os.PathLike[str], overrides: dict[str, Any]
+) -> tuple[G, RunTable]:
     try:
         if Path(path).stat().st_size > MAX_BYTES:
             raise ValueError(f"a policy file may have at most {MAX_BYTES:,} bytes")
         text = Path(path).read_text(encoding="utf-8-sig")
-        return _build(cls, tomllib.loads(text), overrides)
+        options = tomllib.loads(text)
+        run = PolicyFile.model_validate(options).run or RunTable()
+        return _build(cls, options, overrides), run
     except OSError as error:
         cause = error.strerror
     except UnicodeDecodeError:
@@ -128,7 +162,7 @@ def load(cls: Callable[..., G], path: str | os.PathLike[str], overrides: dict[st
 
 
 def _build(cls: Callable[..., G], options: dict[str, Any], overrides: dict[str, Any]) -> G:
-    PolicyFile.model_validate(options)
+    options.pop("run", None)
     agents = options.pop("agents", {})
     if "budget" in options:
         options["budget"] = Budget(**options["budget"])
@@ -153,14 +187,19 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{key}: write it as a table, [budget], with {', '.join(BudgetTable.model_fields)}"
     if key in BudgetTable.model_fields:
         return f"{key}: unknown key (move it under [budget])"
+    if where == ("run",):
+        return f"{key}: write it as a table, [run], with {', '.join(RunTable.model_fields)}"
+    if key in RunTable.model_fields:
+        return f"{key}: unknown key (move it under [run])"
+    if key in ("keys", "run.keys"):
+        return f"{key}: keys never go in this file (set HOPGUARD_KEYS, or pass them in code)"
     if problem["type"] in _UNQUOTED and isinstance(problem["input"], str):
         return f"{key}: {problem['msg']}, with no quotes around it"
     if problem["type"] != "extra_forbidden":
         return f"{key}: {problem['msg']}"
     table: type[BaseModel] = PolicyFile
     if len(where) > 1:
-        tables: dict[object, type[BaseModel]] = {"agents": AgentTable, "budget": BudgetTable}
-        table = tables.get(where[0], Constraint)
+        table = _TABLES.get(where[0], Constraint)
     if where[-1] in PolicyFile.model_fields:
         return f"{key}: unknown key (move it above the first [table])"
     if closest := difflib.get_close_matches(str(where[-1]), table.model_fields, n=1):

@@ -25,8 +25,7 @@ _PORTS = {"http": 80, "https": 443}
 def attach(client: Any, guard: Guard, *, hosts: Iterable[str]) -> Any:
     if isinstance(client, type) or not hasattr(client, "event_hooks"):
         raise ConfigurationError("Instrument an httpx Client or AsyncClient that you have made.")
-    listed = [_Host.parse(entry) for entry in names("hosts", hosts)]
-    require(bool(listed), "hosts", "the services that share this guard's keys", [])
+    listed = parse_hosts(hosts)
     hooks = _ClientHooks(claim(client, guard), listed)
     is_async = inspect.iscoroutinefunction(client.send)
     # Nearest the wire, so that the app's own hooks, which may log headers or raise for a status,
@@ -34,6 +33,12 @@ def attach(client: Any, guard: Guard, *, hosts: Iterable[str]) -> Any:
     client.event_hooks["request"].append(hooks.leave_async if is_async else hooks.leave)
     client.event_hooks["response"].insert(0, hooks.back_async if is_async else hooks.back)
     return client
+
+
+def parse_hosts(hosts: Iterable[str]) -> list[_Host]:
+    listed = [_Host.parse(entry) for entry in names("hosts", hosts)]
+    require(bool(listed), "hosts", "the services that share this guard's keys", [])
+    return listed
 
 
 class _Host(NamedTuple):

@@ -64,12 +64,12 @@ def setup(
         needs_metrics = isinstance(metrics_api.get_meter_provider(), _ProxyMeterProvider)
         # An alert's link finds the trace only if metrics and spans name the same service.
         own = tracing.resource if isinstance(tracing, TracerProvider) else None
-        resource = _one_process(own or _resource(service_name))
+        resource = one_process(own or service_resource(service_name))
         service = str(resource.attributes.get(SERVICE_NAME, service_name))
 
         # A global provider can be set only once, so whatever can fail comes first.
-        span_targets = _chosen("traces", traces) if needs_tracing else []
-        metric_targets = _chosen("metrics", metrics) if needs_metrics else []
+        span_targets = chosen_exporters("traces", traces) if needs_tracing else []
+        metric_targets = chosen_exporters("metrics", metrics) if needs_metrics else []
         ids = _targets.id_generator() if needs_tracing else None
         sampler = _targets.sampler() if needs_tracing else None
         exporters = [_targets.span_exporter(name) for name in span_targets]
@@ -94,7 +94,7 @@ def setup(
             metrics_api.set_meter_provider(MeterProvider(readers, resource))
 
 
-def _chosen(signal: _targets.Signal, argument: str) -> list[str]:
+def chosen_exporters(signal: _targets.Signal, argument: str) -> list[str]:
     variable = f"OTEL_{signal.upper()}_EXPORTER"
     listed = [name.strip() for name in _targets.setting(variable).lower().split(",")]
     from_variable = list(dict.fromkeys(filter(None, listed)))
@@ -103,11 +103,11 @@ def _chosen(signal: _targets.Signal, argument: str) -> list[str]:
     return [name for name in from_variable or [argument.lower()] if name != "none"]
 
 
-def _resource(service_name: str) -> Resource:
+def service_resource(service_name: str) -> Resource:
     named = Resource.create({SERVICE_NAME: service_name})
     return named.merge(OTELResourceDetector().detect())
 
 
-def _one_process(resource: Resource) -> Resource:
+def one_process(resource: Resource) -> Resource:
     """Older SDKs give no instance ID, and without one workers overwrite each other's metrics."""
     return Resource({SERVICE_INSTANCE_ID: str(uuid.uuid4())}).merge(resource)

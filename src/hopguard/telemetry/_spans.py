@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Protocol
 from weakref import WeakKeyDictionary
 
 from opentelemetry import metrics, trace
@@ -30,8 +30,19 @@ from hopguard.telemetry._metrics import Metrics, metrics_for
 _LONGEST_NAME = 80  # of a receiver that a model made up
 
 
+class Outlets(Protocol):
+    """Given the provider that a request would use, each method returns the one to use."""
+
+    def tracers(self, provider: TracerProvider) -> TracerProvider: ...
+
+    def meters(self, provider: MeterProvider) -> MeterProvider: ...
+
+
 class Providers:
     """A guard's providers. The global ones may come late, so each request looks again."""
+
+    outlets: ClassVar[Outlets | None] = None
+    """Set by the launcher, which exports without taking the place of an app's own providers."""
 
     def __init__(
         self, tracers: TracerProvider | None, meters: MeterProvider | None, spans: Spans = "all"
@@ -80,12 +91,17 @@ class RequestRecorder:
         self.workflow: SpanHandle | None = None
         self.tracer: Tracer | None = None
         self._metrics: Metrics | None = None
+        outlets = providers.outlets
         try:
-            self.tracer = providers.tracer(override)
+            if outlets is not None:
+                self._provider = outlets.tracers(self._tracers())
+            self.tracer = providers.tracer(self._provider)
         except Exception as error:
             log_failure("The tracer provider", error)
         try:
             self._meters = providers.meters or metrics.get_meter_provider()
+            if outlets is not None:
+                self._meters = outlets.meters(self._meters)
             self._metrics = metrics_for(self._meters)
         except Exception as error:
             log_failure("The meter provider", error)

@@ -58,6 +58,7 @@ class Run:
 
     ``resume`` is the key given to `pause`, for a run that carries on after one. ``replay`` says
     that the stored state may be no pause, as in a retry, so that it is no news if none is found.
+    A run that is ``aside``, such as a guardrail's, is a request of its own and so no hop.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Run:
         conversation_id: str | None = None,
         resume: Hashable | None = None,
         replay: bool = False,
+        aside: bool = False,
     ) -> None:
         self.guard = guard
         self.state: Any = None
@@ -76,7 +78,7 @@ class Run:
         self.agents: list[AgentRun] = []
         """Those that are running, oldest first."""
         self._entry = RequestEntry(
-            guard._config, text, earlier, (), conversation_id, join=True, found=True
+            guard._config, text, earlier, (), conversation_id, join=not aside, found=True
         )
         self.pause_note: Any = None
         """The ``note`` of the pause that it resumes, once it is open."""

@@ -31,6 +31,9 @@ from hopguard.core.errors import ConfigurationError
 Code = str | Callable[..., Any]
 """A function, or its name as ``"package.module:function"``. A leading dot is the adapter's home."""
 
+BEFORE_INSTRUMENT: list[Callable[[Any, Guard], None]] = []
+"""Told of each app and guard that a program instruments. The launcher listens here."""
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -80,12 +83,15 @@ class Adapter:
 
     def __post_init__(self) -> None:
         self.default_guard: Guard | None = None
+        self.default_options: Mapping[str, Any] = {}
         self._attach: Callable[..., Any] | None = None  # set once it is installed
         self._replacements = Replacements()
         self._lock = threading.RLock()
 
     def instrument(self, app: Any, guard: Guard, **options: Any) -> Any:
         """Guard ``app``, and return what to use in its place."""
+        for listener in BEFORE_INSTRUMENT:
+            listener(app, guard)
         attach = self._install()
         try:
             signature_of(attach).bind(app, guard, **options)
@@ -98,16 +104,20 @@ class Adapter:
             )
         return attach(app, guard, **options)
 
-    def install(self, default_guard: Guard | None = None) -> None:
-        """Put the patches on. Apps that nobody has marked then run under ``default_guard``."""
+    def install(self, default_guard: Guard | None = None, **options: Any) -> None:
+        """Put the patches on. Apps that nobody has marked then run under ``default_guard``.
+
+        ``options`` are for those apps. An adapter reads the ones that it knows.
+        """
         self._install()
-        self.default_guard = default_guard
+        self.default_guard, self.default_options = default_guard, options
 
     def uninstall(self) -> None:
         """Take the patches off. No app of this framework is guarded after that."""
         with self._lock:
             self._replacements.undo()
             self._attach = self.default_guard = None
+            self.default_options = {}
 
     def guard_for(self, app: Any, inherited: Guard | None = None) -> Guard | None:
         """Return the app's own guard, or else that of the run around it, or else the default."""

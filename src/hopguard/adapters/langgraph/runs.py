@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.runnables.base import RunnableBindingBase
 from langgraph.pregel import Pregel
@@ -19,6 +19,7 @@ from hopguard.adapters import (
     marks_of,
     relay,
     require_same_guard,
+    warn_once,
 )
 from hopguard.adapters.langgraph import shape, words
 from hopguard.adapters.langgraph.agents import FRAMES, GraphRun, LangGraphFrame
@@ -49,6 +50,25 @@ def attach(app: Any, guard: Guard, *, prompt: str | None = None) -> Any:
     if prompt is not None or not marks_of(graph):
         mark(graph, guard, prompt)
     return app
+
+
+def _prompt_of(graph: Any) -> str | None:
+    """A default guard may serve several graphs, and each takes the first key that it has."""
+    if marks := marks_of(graph):
+        return cast("str | None", marks[0].state)
+    keys = ADAPTER.default_options.get("prompt") or []
+    return next(
+        (k for k in ([keys] if isinstance(keys, str) else keys) if k in graph.channels), None
+    )
+
+
+def _mention_prompt(guard: Guard, graph: Any, prompt: str | None) -> None:
+    if not any(key in graph.channels for key in ([prompt] if prompt else words.PROMPT_KEYS)):
+        warn_once(
+            guard,
+            f"the user's words were not found in the input of the graph {graph.name!r}. In the "
+            'policy file, name the key that holds them: [run] prompt = "KEY".',
+        )
 
 
 def _require_same(graph: Any, guard: Guard) -> None:
@@ -105,7 +125,7 @@ class _OutermostGraphCall:
         self._call = call
         self._guard = guard
         self._blocking = blocking
-        self._prompt = next((known.state for known in marks_of(call.instance)), None)
+        self._prompt = _prompt_of(call.instance)
         self._thread = CheckpointThread(call.instance, call["config"], guard, self._prompt)
         self._resumed: ResumedThread | None = None
 
@@ -127,6 +147,8 @@ class _OutermostGraphCall:
         call, thread, resumed = self._call, self._thread, self._resumed
         turns = (resumed.turns if resumed else words.turns_in(call["input"], self._prompt)) or [""]
         *earlier, text = turns
+        if not (text or resumed) and self._guard is ADAPTER.default_guard:
+            _mention_prompt(self._guard, call.instance, self._prompt)
         run = Run(
             self._guard,
             text,

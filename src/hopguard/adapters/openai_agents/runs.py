@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from agents import RunConfig, Runner, RunState
+from agents import Agent, RunConfig, Runner, RunState
 from agents.run_config import _coerce_run_config  # no public way turns a dict into a RunConfig
 
 from hopguard import ConfigurationError, Guard, Violation
@@ -86,7 +86,7 @@ def run_streamed(call: PatchedCall) -> Any:
 class _GuardedRunnerCall:
     """Puts our hooks and input filter around the app's own."""
 
-    def __init__(self, call: PatchedCall, guard: Guard) -> None:
+    def __init__(self, call: PatchedCall, guard: Guard, aside: bool) -> None:
         given, options, resume = call["input"], call.kwargs, None
         if isinstance(given, RunState):
             # The SDK has no public way to read a state's input or its link to the provider.
@@ -99,7 +99,9 @@ class _GuardedRunnerCall:
         *earlier, text = words = words or [""]
         session_id = getattr(options.get("session"), "session_id", None)
         conversation = session_id or options.get("conversation_id")
-        self.run = Run(guard, text, earlier=earlier, conversation_id=conversation, resume=resume)
+        self.run = Run(
+            guard, text, earlier=earlier, conversation_id=conversation, resume=resume, aside=aside
+        )
 
         config = options.get("run_config") or RunConfig()
         if isinstance(config, dict):
@@ -112,12 +114,16 @@ class _GuardedRunnerCall:
     def of(cls, call: PatchedCall) -> _GuardedRunnerCall | None:
         frame = FRAMES.get()
         runner = next(iter(call.args), None)  # a plain function in the method's place has no class
-        guard = ADAPTER.guard_for(
-            runner, frame.state.run.guard if frame and frame.in_tool else None
-        )
+        inherited = frame.state.run.guard if frame and frame.in_tool else None
+        guard = ADAPTER.guard_for(runner, inherited)
         if guard is None or isinstance(call.kwargs.get("hooks"), OpenAIRunState):
             return None
-        return cls(call, guard)
+        # Only a default guard meets the run that a guardrail or a hook makes on the SDK's Runner.
+        by_default = not (inherited or marks_of(runner))
+        aside = by_default and frame is not None and frame.state.run.is_current()
+        if aside and not _can_act(call["starting_agent"]):
+            return None
+        return cls(call, guard, aside)
 
     def run_sync(self) -> Any:
         with FRAMES.at(OpenAIFrame(self._state)):
@@ -185,6 +191,12 @@ class _GuardedRunnerCall:
 
             result.to_state = to_state_with_words
         return result
+
+
+def _can_act(agent: Any) -> bool:
+    # A subclass, or a prompt that is stored at the provider, can bring tools of its own.
+    plain = type(agent) is Agent and agent.prompt is None
+    return not plain or bool(agent.tools or agent.handoffs or agent.mcp_servers)
 
 
 def _error_of(result: Any, task: asyncio.Task[Any]) -> BaseException | None:

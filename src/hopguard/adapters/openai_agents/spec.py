@@ -6,7 +6,7 @@ RUNNER_METHODS = {
     name: Patch(
         f"agents:Runner.{name}",
         f".runs:{name}",
-        reads=("input",),
+        reads=("starting_agent", "input"),
         entry=True,
         why="Agent.as_tool calls the SDK's own Runner, and passes it none of the caller's hooks.",
     )

@@ -12,7 +12,7 @@ from pydantic_ai import DeferredToolRequests
 from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 
 from hopguard import Guard, Violation
-from hopguard.adapters import AgentRun, Frames, PatchedCall, Run
+from hopguard.adapters import AgentRun, Frames, PatchedCall, Run, marks_of, warn_once
 from hopguard.adapters.pydantic_ai.endings import PydanticEnding
 from hopguard.adapters.pydantic_ai.hooks import HookWindow
 from hopguard.adapters.pydantic_ai.messages import text_of, user_turns
@@ -68,7 +68,18 @@ class PydanticRunState:
         self.deferred: set[CallKey] = set()
         self.refused: dict[CallKey, Violation] = {}
         self.called_in = copy_context()
-        self.caller = _frames().get(guard)
+        caller = _frames().get(guard)
+        # Only a default guard meets an unmarked agent that a hook runs, such as a summariser.
+        by_default = guard is ADAPTER.default_guard and not marks_of(target)
+        running = by_default and caller is not None and caller.state.run.is_current()
+        aside = running and caller is not None and not _delegates(caller)
+        self.caller = None if aside else caller
+        if running and self.caller and _are_namesakes(self.caller.state.target, target):
+            warn_once(
+                guard,
+                f"two Pydantic AI agents are both called {target.name or 'agent'!r}, so no rule "
+                'can tell them apart. Give each a name of its own: Agent(..., name="triage").',
+            )
         self.task = text_of(prompt)
 
         conversation = options.get("conversation")
@@ -91,6 +102,7 @@ class PydanticRunState:
             earlier=self.words[:-1],
             conversation_id=self._conversation_id,
             resume=paused or (self._calls_key(answered) if answered else None),
+            aside=aside,
         )
         self._deps = options.get("deps")
         self.said = self._said(prompt)
@@ -177,6 +189,10 @@ def states_for(agent: Any, call: PatchedCall) -> list[PydanticRunState]:
     inherited = [guard for guard, frame in frames.items() if _delegates(frame)]
     window, ending, guards = HookWindow(), PydanticEnding(), guards_of(agent, inherited)
     return [PydanticRunState(guard, agent, call, window, ending) for guard in guards]
+
+
+def _are_namesakes(one: Any, other: Any) -> bool:
+    return one is not other and one.name == other.name
 
 
 def _delegates(frame: PydanticFrame) -> bool:

@@ -48,6 +48,12 @@ ADAPTER = Adapter(
     ],
     patches=[
         Patch(
+            "pydantic_ai:Agent.__init__",
+            ".team:built",
+            entry=True,
+            why="No registry lists an app's agents, and a default guard needs their names.",
+        ),
+        Patch(
             "pydantic_ai:Agent.iter",
             ".runs:iterate",
             reads=_RUN_ARGUMENTS,

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from pydantic_ai.agent import WrapperAgent
 
 from hopguard import Guard
-from hopguard.adapters import mark, marks_of
+from hopguard.adapters import PatchedCall, mark, marks_of
 from hopguard.adapters.pydantic_ai.spec import ADAPTER
 
 _NAMES: WeakKeyDictionary[Guard, set[str]] = WeakKeyDictionary()
@@ -32,10 +32,18 @@ def enrol(agent: Any, guard: Guard) -> None:
     _NAMES.setdefault(guard, set()).add(agent.name)
 
 
+def built(call: PatchedCall) -> None:
+    """Nobody lists a default guard's agents, and a hand-off may name one that has yet to run."""
+    call.proceed()
+    guards_of(call.instance)
+
+
 def guards_of(agent: Any, inherited: Sequence[Guard] = ()) -> list[Guard]:
     """Return the guards that the agent's caller has and then its own, or else the default."""
     guards = list(dict.fromkeys([*inherited, *(known.guard for known in marks_of(agent))]))
     default = None if guards else ADAPTER.guard_for(agent)
+    if default is not None and agent.name:
+        _NAMES.setdefault(default, set()).add(agent.name)
     return guards if default is None else [default]
 
 
