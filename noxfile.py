@@ -158,6 +158,13 @@ def remote(session):
     pytest(session, "tests/remote", servers=True)
 
 
+@nox.session(python=PYTHON)
+def launcher(session):
+    """`hopguard run` around real scripts, servers and workers, and the instrumentor."""
+    install(session, "remote,otlp", *requirements("launcher"))
+    pytest(session, "tests/launcher", servers=True)
+
+
 @nox.session(python=PYTHON, default=False)
 @nox.parametrize("rival", ["", *RIVALS], ids=["hopguard", *RIVALS])
 def benchmark(session, rival):
@@ -177,6 +184,7 @@ def benchmark(session, rival):
     else:
         session.run("python", "benchmarks/speed.py")
         session.run("python", "benchmarks/profile_hop.py")
+        session.run("python", "benchmarks/launcher.py")
 
 
 @nox.session(python=PYTHON, venv_backend="uv", default=False)
