@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from hopguard._remote.continuing import continue_request, pack, scopes_without
 from hopguard._remote.sealing import (
@@ -34,6 +35,8 @@ REPLY = "hopguard-reply"
 REJECTED = "hopguard-rejected"
 _NGINX_ROOM = 3000  # nginx allows 4 KB for all of a response's headers, and answers 502 past that
 HTTP_KEEP = 600  # seconds in the store, for what an HTTP call or its reply reads at once
+
+_Outgoing = TypeVar("_Outgoing", bound="OutgoingCall")
 
 
 @contextmanager
@@ -122,7 +125,7 @@ class OutgoingCall:
         request.ledger.note_shared(words=True)
 
     @classmethod
-    def here(cls, config: GuardConfig) -> OutgoingCall | None:
+    def here(cls: type[_Outgoing], config: GuardConfig) -> _Outgoing | None:
         scope = open_scope(config)
         return None if scope is None else cls(scope.request, take_position(scope)[0])
 
@@ -175,9 +178,13 @@ class OutgoingCall:
 class IncomingCall:
     """A call that came in an envelope. Its request is open from here to the end of `inside`."""
 
+    ledger_class = envelope.ContinuedLedger
+
     def __init__(self, config: GuardConfig, opened: Opened, header: str) -> None:
         self._sealer = sealer_of(config)
-        self._entry, self.ledger = continue_request(config, opened, called=True)
+        self._entry, self.ledger = continue_request(
+            config, opened, called=True, ledger_class=self.ledger_class
+        )
         self._opened = opened
         self._header = header
         self.request = self._entry.request

@@ -46,13 +46,17 @@ def scopes_without(config: GuardConfig) -> Scopes:
 
 
 def continue_request(
-    config: GuardConfig, opened: Opened, *, called: bool
+    config: GuardConfig,
+    opened: Opened,
+    *,
+    called: bool,
+    ledger_class: type[ContinuedLedger] = ContinuedLedger,
 ) -> tuple[RequestEntry, ContinuedLedger]:
     """Open the request that an envelope holds. It is the caller's to enter and to finish."""
     data = opened.data
     if data["kind"] != "request":
         raise Rejected("unreadable")
-    ledger = ContinuedLedger(config.policy, data, called=called)
+    ledger = ledger_class(config.policy, data, called=called)
     # A server's task may have inherited the scope of the request before it on that connection.
     scopes = scopes_without(config) if called else None
     entry = RequestEntry(config, "", (), (), data["conversation_id"], join=False, scopes=scopes)

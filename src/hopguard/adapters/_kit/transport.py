@@ -10,7 +10,8 @@ from hopguard._api.guard import Guard
 from hopguard._remote import calls
 from hopguard._remote.calls import IncomingCall
 from hopguard._remote.continuing import check_max_age, reject
-from hopguard._remote.sealing import Rejected, Sealer, has_keys, sealer_of
+from hopguard._remote.sealing import MAX_TOKEN, Rejected, Sealer, has_keys, sealer_of
+from hopguard._remote.tasks import IncomingTask
 from hopguard._runtime.config import GuardConfig
 from hopguard.adapters._kit.marks import mark, marks_of
 from hopguard.core.errors import ConfigurationError, Violation
@@ -67,6 +68,15 @@ class Admission:
             if header is not None:
                 opened = await calls.read_async(self._sealer, header, self.max_age)
                 return IncomingCall(self.config, opened, header)
+            self._allow_missing()
+        return None
+
+    def admit_task(self, token: str | None) -> IncomingTask | None:
+        """Like `admit`, for an envelope that came in a body, and so may be of any length."""
+        with self._judging():
+            if token is not None:
+                opened = self._sealer.open(token, self.max_age, MAX_TOKEN)
+                return IncomingTask(self.config, opened, token)
             self._allow_missing()
         return None
 
