@@ -21,6 +21,7 @@ from hopguard import Violation
 from hopguard.adapters import AgentRun, PatchedCall, ToolRun, declare_control_flow
 from hopguard.adapters.google_adk.calls import refusal
 from hopguard.adapters.google_adk.contents import text_of
+from hopguard.adapters.google_adk.envelopes import mention_unsent_envelope
 from hopguard.adapters.google_adk.frames import AdkFrame, AdkPosition, AdkRunState, Events, within
 from hopguard.adapters.google_adk.lines import AgentLine
 from hopguard.adapters.google_adk.tools import call_task, for_the_model, gated_node
@@ -117,6 +118,7 @@ class AdkAgentState:
 
     def _end(self, error: BaseException | None) -> None:
         self._line.error = error
+        mention_unsent_envelope(self._state.guard, self._agent)
         if self._acting is not None:
             self._acting.end(error)
             if not self._passed:

@@ -19,6 +19,7 @@ from hopguard.adapters import AgentRun, Frames, Run, ToolRun, arelay, cannot_gua
 from hopguard.adapters.google_adk.contents import detached, is_answer, stored_turns, text_of
 from hopguard.adapters.google_adk.edits import SessionEdits
 from hopguard.adapters.google_adk.endings import AdkEnding
+from hopguard.adapters.google_adk.envelopes import refuse_unopened_envelope
 from hopguard.adapters.google_adk.formats import CONTENTS
 from hopguard.adapters.google_adk.interactions import InteractionChain
 from hopguard.adapters.google_adk.lines import AgentLine
@@ -89,6 +90,7 @@ class AdkRunState:
         self._agent_tool = outer.tool if outer and outer.line.wraps == runner.agent.name else None
 
     def open(self, ctx: InvocationContext) -> None:
+        refuse_unopened_envelope(self.guard, ctx)
         session, turns = ctx.session, stored_turns(ctx)
         said = [turn.content for turn in turns] or [ctx.user_content]
         *earlier, text = map(text_of, said)

@@ -15,7 +15,7 @@ ADAPTER = Adapter(
     companions={"google-genai": ">=2.19,<4"},
     home=__package__,
     accepts=made_by("google.adk"),
-    attach=".runs:attach",
+    attach=".apps:attach",
     patches=[
         Patch(
             "google.adk.runners:Runner.run",

@@ -1,0 +1,25 @@
+"""What the adapter accepts, and where it attaches. This module doesn't import the SDK.
+
+The SDK's plugins can't take the place of a wrapped client and executor: they are given when a
+client or a handler is made, and the hook that sees a response swallows what it raises.
+"""
+
+from hopguard.adapters import Adapter, Patch, made_by
+
+ADAPTER = Adapter(
+    distribution="a2a-sdk",
+    tested=">=1.4.1,<1.5",
+    home=__package__,
+    accepts=made_by("a2a", "a2a_pb2"),  # the second is the module that a card's class names
+    attach=".apps:attach",
+    patches=[
+        Patch(
+            f"a2a.server.request_handlers:{handler}.__init__",
+            ".cards:new_handler",
+            reads=("agent_executor", "agent_card", "extended_agent_card"),
+            entry=True,
+            why="Only here does an executor meet the card that is to declare the extension.",
+        )
+        for handler in ("DefaultRequestHandlerV2", "LegacyRequestHandler")
+    ],
+)
