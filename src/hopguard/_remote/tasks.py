@@ -7,6 +7,7 @@ more than once: when it starts, when it pauses and when it ends.
 from __future__ import annotations
 
 import math
+import re
 from weakref import WeakValueDictionary
 
 from hopguard._remote.calls import IncomingCall, OutgoingCall
@@ -39,6 +40,10 @@ class OutgoingTask(OutgoingCall):
         _SENT[self._digest] = self.request.pinned[id(self)] = self
         return token
 
+    @property
+    def has_reply(self) -> bool:
+        return bool(self._seen)
+
     def is_answered_by(self, reply: str) -> bool:
         """A stored task may still hold its reply to an earlier call, or to another caller."""
         return _parts(reply)[0] == self._digest
@@ -59,11 +64,25 @@ class OutgoingTask(OutgoingCall):
             data = self._sealer.open(_parts(reply)[1], math.inf, MAX_TOKEN).data
             if data["kind"] != "reply" or data["to"] != self._digest:
                 raise Rejected("unreadable")
+            self._check_name(data.get("agent"))
             before, self._counted = self._counted, data
             ledger, news = self.request.ledger, _since(before, data)
             error = replies.take(ledger, news, self._position, self._at, before["tallies"])
             if error is not None and error.mode == "enforce":
                 raise error
+
+    def _check_name(self, real: str | None) -> None:
+        """The far agent takes the proxy's place under its own name, which a condition may miss."""
+        proxy = self._at.inside
+        if proxy is None or "proxy" not in self.data or real in (None, proxy.agent):
+            return
+        for rule in self.request.ledger.constraints.rules:
+            if re.search(rf"""(['"]){re.escape(proxy.agent)}\1""", rule.constraint.when or ""):
+                self.request.config.warn_once(
+                    f"the condition of constraint {rule.constraint.id} names {proxy.agent!r}, but "
+                    f"the far agent calls itself {real!r}, and that is the name which a condition "
+                    "sees. Give both the same name."
+                )
 
 
 class IncomingTask(IncomingCall):
@@ -76,6 +95,7 @@ class IncomingTask(IncomingCall):
         """Return the digest of the call's envelope, a space, and the sealed reply."""
         to = digest_of(self._header)
         data = {"v": self._opened.data["v"], "to": to, **replies.make(self.ledger, raised)}
+        data["agent"] = self.ledger.real_agent
         return f"{to} {self._sealer.seal('reply', data, key=self._opened.key)}"
 
 

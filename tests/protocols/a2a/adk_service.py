@@ -35,7 +35,7 @@ def eraser(**more):
     return Agent(name=NAME, model=Does(tool="erase"), tools=[FunctionTool(erase, **more)])
 
 
-def executor(runner):
+def executor(runner, guard=guard):
     runners.append(runner)
     return hopguard.instrument(A2aAgentExecutor(runner=runner), guard)
 
@@ -51,6 +51,9 @@ serve("relay", remote(NAME, f"{PEER}/relay", guard), agent_executor_factory=exec
 serve("erase", eraser(), agent_executor_factory=executor)
 serve("confirm", eraser(require_confirmation=True), agent_executor_factory=executor)
 serve("plain", eraser())
+picky = make_guard()
+picky.declare(NAME, accepts="team:desk")
+serve("picky", eraser(), agent_executor_factory=lambda runner: executor(runner, picky))
 half = eraser()
 serve("half", half, runner=hopguard.instrument(InMemoryRunner(half), guard))
 

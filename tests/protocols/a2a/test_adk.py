@@ -1,6 +1,7 @@
 """ADK's ``RemoteA2aAgent`` and ``to_a2a``."""
 
 import json
+from importlib import metadata
 
 import httpx
 import pytest
@@ -12,7 +13,7 @@ from google.adk.tools import AgentTool
 from google.genai import types
 
 import hopguard
-from hopguard import Budget, BudgetExceeded, ConfigurationError, HopLimitExceeded
+from hopguard import Budget, BudgetExceeded, ConfigurationError, HandoffRefused, HopLimitExceeded
 from tests.protocols.a2a.adk_team import Does, passing, remote
 from tests.protocols.a2a.calling import WORDS, ask
 from tests.protocols.a2a.serving import NO_PROXY, log, pair_of
@@ -124,18 +125,80 @@ async def test_the_far_model_calls_come_out_of_the_budget(far):
 
 
 @each_executor
-@pytest.mark.parametrize("tools", [["erase"], ["look"]])
-async def test_a_confirmation_pauses_the_far_task_and_costs_no_hop(far, legacy, tools):
-    guard = make_guard(max_hops=1, max_total_hops=1)
-    guard.declare("billing", tools=tools)
-    triage = passing("triage", remote("billing", f"{far}/confirm", guard, use_legacy=legacy))
-    runner = runner_of(triage, guard)
-    asked = [call for event in await run(runner) for call in event.get_function_calls()][-1]
+@pytest.mark.parametrize("constraints", [[], [NO_ERASING]], ids=["free", "constrained"])
+async def test_a_confirmation_pauses_the_far_task_and_costs_no_hop(far, legacy, constraints):
+    """With or without a guard, ADK doesn't resume a remote agent that was transferred to."""
+    guard = make_guard(max_hops=0)
+    runner = runner_of(remote("billing", f"{far}/confirm", guard, use_legacy=legacy), guard)
+    with guard.request(WORDS, constraints=constraints):
+        asked = [call for event in await run(runner) for call in event.get_function_calls()][-1]
     assert log(far, "erased") == 0
     yes = types.FunctionResponse(id=asked.id, name=asked.name, response={"confirmed": True})
     read = json.loads(said(await run(runner, [types.Part(function_response=yes)])))
-    assert read["path"] == ["triage", "billing"]
-    assert log(far, "erased") == (tools == ["erase"])
+    assert (read["path"], log(far, "erased")) == (["billing"], 0 if constraints else 1)
+
+
+async def test_a_plain_client_calls_an_adk_service(far):
+    guard = make_guard(max_hops=1)
+    config = ClientConfig(httpx_client=httpx.AsyncClient(timeout=60))
+    async with hopguard.instrument(await create_client(f"{far}/erase", config), guard) as client:
+
+        @guard.agent
+        async def triage(task):
+            return await ask(client)
+
+        with guard.request(WORDS, constraints=[NO_ERASING]) as request:
+            await triage(WORDS)
+    assert (request.path, log(far, "erased")) == (("triage", "billing"), 0)
+
+
+async def test_a_remote_agent_calls_a_plain_executor(far, billing):
+    guard = make_guard(max_hops=1)
+    runner = runner_of(passing("triage", remote("billing", f"{billing}/agent", guard)), guard)
+    facts = json.loads(said(await run(runner)))
+    assert (facts["request"], facts["path"]) == (WORDS, ["triage", "billing"])
+
+
+async def test_a_far_refusal_is_a_correction_for_a_sender_that_waits(far, billing):
+    guard = make_guard(corrections=1)
+    triage = calling(remote("billing", f"{billing}/picky/kind", guard))
+    with guard.request(WORDS) as request:
+        events = await run(runner_of(triage, guard))
+    assert "You can't hand off to 'billing'" in json.loads(said(events))["result"]["error"]
+    assert [error.outcome for error in request.violations] == ["corrected"]
+
+
+async def test_a_far_refusal_of_a_transfer_stops_the_run(far, billing):
+    guard = make_guard(corrections=1)
+    for url in (f"{far}/picky", f"{billing}/picky/kind"):
+        with pytest.raises(HandoffRefused, match="team:desk"):
+            await run(runner_of(passing("triage", remote("billing", url, guard)), guard))
+    assert log(far, "erased") == 0
+
+
+@pytest.mark.parametrize(("name", "erased"), [("billing", 0), ("outside", 1)])
+async def test_a_condition_on_a_name_that_the_far_agent_lacks_is_warned_of(
+    far, caplog, name, erased
+):
+    guard = make_guard(constraints=[{**NO_ERASING, "when": f"agent == '{name}'"}])
+    await run(runner_of(passing("triage", remote(name, f"{far}/erase", guard)), guard))
+    assert log(far, "erased") == caplog.text.count("calls itself 'billing'") == erased
+
+
+async def test_a_remote_agent_in_task_mode_stops_too(far):
+    guard = make_guard(max_hops=3)
+    billing = remote("billing", f"{far}/loop", guard, mode="task")
+    model = Does(tool="billing", arguments={"request": "a refund"})
+    with pytest.raises(HopLimitExceeded):
+        await run(runner_of(Agent(name="triage", model=model, sub_agents=[billing]), guard))
+    assert len(model.calls) == 1
+
+
+def test_an_old_a2a_sdk_is_refused_before_any_run(monkeypatch):
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda n: "0.3.9" if n == "a2a-sdk" else version(n))
+    with pytest.raises(ConfigurationError, match=r"a2a-sdk 0\.3\.9, which is too old"):
+        remote("billing", "http://127.0.0.1", make_guard())
 
 
 async def test_an_outside_caller_sees_the_summary(far):
@@ -153,6 +216,7 @@ async def test_a_peer_without_hopguard_works_as_before(far, caplog):
     await run(runner_of(passing("triage", remote("billing", f"{far}/erase")), None))
     assert log(far, "erased") == 3
     assert "takes envelopes" not in caplog.text
+    assert caplog.text.count("without opening its envelope") == 1
 
 
 async def test_a_remote_agent_that_is_not_instrumented_sends_nothing_and_says_so(far, caplog):

@@ -294,6 +294,67 @@ async def test_an_outside_caller_sees_only_the_summary(billing, way, step):
     assert "card 4242" not in str(answer.events)
 
 
+async def test_a_blocked_tool_that_the_executor_reports_as_a_failure_is_still_raised(billing):
+    guard = make_guard()
+    async with connect(f"{billing}/agent", guard) as client, connect(f"{billing}/agent") as person:
+        with guard.request(WORDS, constraints=[NO_ERASING]):
+            task = (await ask(client, "pause")).task
+            with pytest.raises(ToolBlocked) as caught:
+                await ask(client, "report erase")
+        answer = await ask(person, "report erase", task=task)
+    assert (answer.state, answer.text) == (TaskState.TASK_STATE_FAILED, caught.value.summary)
+
+
+@pytest.mark.parametrize("constraints", [[], [NO_ERASING]], ids=["free", "constrained"])
+async def test_work_that_outlasts_the_executor_keeps_the_constraints(billing, tag, constraints):
+    guard = make_guard()
+    async with connect(f"{billing}/agent", guard) as client:
+        with guard.request(WORDS, constraints=constraints):
+            await ask(client, "erase later", tag=tag)
+    open_gate(billing, tag)
+    assert eventually(lambda: log(billing, tag)[1:]) == [
+        "tool_blocked" if constraints else "erased"
+    ]
+
+
+async def test_an_executor_with_no_name_leaves_the_hop_to_its_own_agents(billing, tag):
+    guard, url = make_guard(max_hops=1), f"{billing}/unnamed"
+    async with connect(url, guard) as client, connect(url) as outsider:
+        with guard.request(WORDS) as request:
+            await as_triage(guard, ask(client, "clerk", tag=tag))
+        await ask(outsider, "clerk", tag=tag)
+    assert (request.hops, request.path) == (1, ("triage", "clerk"))
+    assert log(billing, tag)[:2] == ["ran", f"{WORDS}\n\ngo"]
+    assert "ALL my orders" not in log(billing, tag)[3]
+
+
+async def test_an_outside_message_needs_no_text(billing):
+    async with connect(f"{billing}/agent") as outsider:
+        answer = await ask(outsider, parts=[Part(data=Value(number_value=7))])
+    assert (answer.facts["parts"], answer.facts["path"]) == ([{"data": 7}], ["billing"])
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("steps", [["look"], ["message"], ["pause"]], ids=lambda steps: steps[0])
+async def test_a_peer_that_ignores_the_envelope_is_warned_of_once(billing, caplog, style, steps):
+    guard = make_guard()
+    for path, warnings in [("agent", 0), ("legacy", 0), ("plain", 1), ("plain", 1)]:
+        async with connect(f"{billing}/{path}", guard, style) as client:
+            with guard.request(WORDS):
+                await ask(client, *steps)
+        assert caplog.text.count("without opening its envelope") == warnings
+
+
+@pytest.mark.parametrize("style", STYLES)
+async def test_joining_a_persons_task_is_not_taken_for_an_ignored_envelope(billing, caplog, style):
+    guard, url = make_guard(), f"{billing}/agent"
+    async with connect(url) as person, connect(url, guard, style) as client:
+        task = (await ask(person, "pause")).task
+        with guard.request(WORDS):
+            await ask(client, task=task)
+    assert not caplog.records
+
+
 async def test_a_corrected_hop_leaves_the_callers_request_running(billing):
     guard = make_guard(max_hops=0, corrections=1)
     async with connect(f"{billing}/correcting", guard) as client:
@@ -342,7 +403,11 @@ async def through_a_proxy(url, guard, *steps, **rules):
         async def stub(task):
             return await ask(client, *steps)
 
-        return await as_triage(guard, stub("a refund"))
+        @guard.agent
+        async def triage(task):
+            return await stub("a refund")
+
+        return await triage(WORDS)
 
 
 async def test_the_far_agent_takes_a_proxys_place(billing):
@@ -366,3 +431,22 @@ async def test_the_far_agents_rules_see_the_sender_behind_a_proxy(billing):
     guard = make_guard()
     with pytest.raises(HandoffRefused, match="'triage' to 'billing'"), guard.request(WORDS):
         await through_a_proxy(f"{billing}/picky", guard)
+
+
+@pytest.mark.parametrize("proxy", [True, False])
+async def test_the_far_agent_inherits_its_callers_tools(billing, tag, proxy):
+    guard = make_guard(inherit_tools=True)
+    guard.declare("triage", tools=["look"])
+    async with connect(f"{billing}/agent", guard, proxy=proxy) as client:
+
+        @guard.agent
+        async def stub(task):
+            return await ask(client, "look", "erase", tag=tag)
+
+        @guard.agent
+        async def triage(task):
+            return await stub(task)
+
+        with guard.request(WORDS), pytest.raises(ToolBlocked):
+            await triage(WORDS)
+    assert log(billing, tag) == ["ran", "seen"]

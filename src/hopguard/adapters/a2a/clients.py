@@ -47,6 +47,8 @@ class _A2aCaller:
         async with aclosing(self._relay(events, outgoing)) as relayed:
             try:
                 async for event in relayed:
+                    if outgoing and not outgoing.has_reply and _is_news(event, request):
+                        self._warn_of_no_reply()
                     yield event
             except A2AError as error:
                 self._take(error.data or {}, outgoing)
@@ -88,6 +90,14 @@ class _A2aCaller:
                 )
         return None, request, context
 
+    def _warn_of_no_reply(self) -> None:
+        self._config.warn_once(
+            "an A2A agent has answered without opening its envelope, so this request's limits and "
+            "constraints don't hold there. If the service is yours, call hopguard.instrument on "
+            "its AgentExecutor; to instrument its ASGI app is not enough. If it is not, call it "
+            "with a client that is not instrumented."
+        )
+
     def _relay(
         self, events: AsyncIterator[StreamResponse], sent: OutgoingTask | None
     ) -> AsyncGenerator[StreamResponse, None]:
@@ -109,6 +119,13 @@ class _A2aCaller:
             sent.turned_away(cause, "The A2A agent")
         elif reply and (earlier := OutgoingTask.awaiting(self._config, reply)):
             earlier.answered(reply)
+
+
+def _is_news(event: StreamResponse, request: SendMessageRequest) -> bool:
+    """Whether the far executor has published something by now, and so should have replied."""
+    if event.HasField("task"):
+        return not request.message.task_id  # a task that is resumed may come back as it was stored
+    return not event.HasField("artifact_update")
 
 
 def _pop(metadata: Any, key: str) -> str | None:

@@ -129,9 +129,10 @@ class TaskEvents(EventQueue):
         return sent
 
     def _stop_behind(self, event: Event) -> Violation | None:
-        if self.request is not None:
+        if self.request is not None and self.request.ledger.tripped:
             return self.request.ledger.tripped
-        # The request is the executor's own. It publishes a failure while it handles the error.
+        # A blocked tool trips nothing, and an executor may open a request of its own. It then
+        # publishes a failure while it handles the error.
         status = event.status if isinstance(event, (Task, TaskStatusUpdateEvent)) else None
         failed = status is not None and status.state == TaskState.TASK_STATE_FAILED
         return violation_in(sys.exc_info()[1]) if failed else None

@@ -10,7 +10,8 @@ ADAPTER = Adapter(
     distribution="a2a-sdk",
     tested=">=1.4.1,<1.5",
     home=__package__,
-    accepts=made_by("a2a", "a2a_pb2"),  # the second is the module that a card's class names
+    # Not all of a2a: an older release has an ASGI app of its own. A card's class names a2a_pb2.
+    accepts=made_by("a2a.client", "a2a.server.agent_execution", "a2a.types", "a2a_pb2"),
     attach=".apps:attach",
     patches=[
         Patch(

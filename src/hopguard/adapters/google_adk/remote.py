@@ -21,6 +21,7 @@ from hopguard.adapters import (
 )
 from hopguard.adapters._kit.registry import instrument
 from hopguard.adapters._kit.transport import claim
+from hopguard.adapters._kit.versions import check_version
 from hopguard.adapters.google_adk import runs
 from hopguard.adapters.google_adk.frames import FRAMES, Events
 from hopguard.adapters.google_adk.spec import ADAPTER
@@ -34,6 +35,8 @@ def attach(app: Any, guard: Guard, **options: Any) -> Any:
         claim(app, guard, sends=False)
         vars(app).update(execute=served.execute, cancel=served.cancel)
     elif isinstance(app, RemoteA2aAgent) and not options:
+        # Now, since its client is made in a run, where ADK would turn this error into an event.
+        check_version("a2a-sdk", ">=1.4.1")
         ADAPTER.patch_class(RemoteA2aAgent, *_PATCHES)
         claim(app, guard)
     else:

@@ -24,7 +24,11 @@ def save_proxy(ledger: Ledger, turn: AgentTurn | None) -> Data | None:
     caller = ledger.root.within
     if turn is None or (caller is not None and turn.node.depth <= caller.node.depth):
         return None
-    return {"withhold": ledger.policy.reading(turn.agent, turn.own).verbatim == "withhold"}
+    hop = turn.hop
+    return {
+        "withhold": ledger.policy.reading(turn.agent, turn.own).verbatim == "withhold",
+        "awaited": hop is not None and hop.kind == "delegation" and not hop.fixed,
+    }
 
 
 class ServedLedger(ContinuedLedger):
@@ -34,7 +38,9 @@ class ServedLedger(ContinuedLedger):
         super().__init__(policy, data, called=called)
         self._proxy = self.root.within if data.get("proxy") else None
         self._withholds = self._proxy is not None and data["proxy"]["withhold"]
-        self._real_agent: str | None = None
+        # Whether the proxy's sender waits for a result, and so can be told of a correction.
+        self._awaited = self._proxy is not None and data["proxy"]["awaited"]
+        self.real_agent: str | None = None  # the first to start here
 
     def answering(self, turn: AgentTurn) -> None:
         """Let the reply end with an agent that has given its answer, but has yet to return."""
@@ -45,9 +51,9 @@ class ServedLedger(ContinuedLedger):
         self, agent: str, position: CallPosition, start: AgentStart
     ) -> tuple[AgentTurn, Hop | None, list[Violation]]:
         with self.lock:
-            if self._proxy is None or self._real_agent is not None:
+            if self._proxy is None or self.real_agent is not None:
                 return super().arrive(agent, position, start)
-            self._real_agent = agent
+            self.real_agent = agent
             node = self.retrace([*self._proxy.node.names()[:-1], agent], self._proxy.node.depth)
             turn = AgentTurn(node, position, self.constraints, position.branch.repeats, start.own)
             turn.sender, turn.message = self._proxy.sender, HandoffMessage(task=start.task)
@@ -55,8 +61,8 @@ class ServedLedger(ContinuedLedger):
 
     def begin(self, turn: AgentTurn) -> None:
         with self.lock:
-            self._real_agent = self._real_agent or turn.agent  # one that resumes doesn't `arrive`
-            if self._proxy is not None and turn.agent == self._real_agent:
+            self.real_agent = self.real_agent or turn.agent  # one that resumes doesn't `arrive`
+            if self._proxy is not None and turn.agent == self.real_agent:
                 turn.own = self._bound(turn.own, self._proxy.own)
             super().begin(turn)
 
@@ -68,10 +74,13 @@ class ServedLedger(ContinuedLedger):
         sender = AgentTurn(node.previous, turn.position, self.constraints, turn.repeats, NO_RULES)
         # As a fixed step, since the sender's `hands_to` names the proxy and not this agent.
         hop = Hop(sender, node, "transfer", turn.message, turn.repeats, True)
-        violations = list(hops.check_route(hop, self.policy))
+        violations = hop.violations = list(hops.check_route(hop, self.policy))
         if limit := self.limits.exceeded(node.depth, self.total):
             loop = sender.node.find(node.agent) is not None
             violations.append(hops.over_limit(sender.agent, node, limit, loop))
+        if violations and self._awaited and self.policy.corrections:
+            hops.advise(hop, self.policy, None, bool(limit), False)
+            self._correct(violations, None)
         return violations
 
     def _bound(self, own: AgentRules, proxy: AgentRules) -> AgentRules:
