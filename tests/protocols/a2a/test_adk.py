@@ -7,10 +7,12 @@ import httpx
 import pytest
 from a2a.client import ClientConfig, create_client
 from a2a.types import TaskState
+from google.adk.a2a.utils.agent_to_a2a import to_a2a
 from google.adk.agents import Agent
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import AgentTool
 from google.genai import types
+from starlette.applications import Starlette
 
 import hopguard
 from hopguard import Budget, BudgetExceeded, ConfigurationError, HandoffRefused, HopLimitExceeded
@@ -192,6 +194,13 @@ async def test_a_remote_agent_in_task_mode_stops_too(far):
     with pytest.raises(HopLimitExceeded):
         await run(runner_of(Agent(name="triage", model=model, sub_agents=[billing]), guard))
     assert len(model.calls) == 1
+
+
+def test_instrumenting_only_the_app_from_to_a2a_is_warned_of(caplog):
+    hopguard.instrument(Starlette(), make_guard())
+    assert "to_a2a" not in caplog.text
+    hopguard.instrument(to_a2a(Agent(name="billing", model=Does())), make_guard())
+    assert "Instrument the executor" in caplog.text
 
 
 def test_an_old_a2a_sdk_is_refused_before_any_run(monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 from a2a.types import TaskState
 
-from hopguard import ToolBlocked
+from hopguard import Budget, BudgetExceeded, ToolBlocked
 from tests.protocols.a2a.calling import BINDINGS, WORDS, ask, connect
 from tests.protocols.a2a.serving import log
 from tests.remote.team import NO_ERASING, make_guard
@@ -39,6 +39,16 @@ async def test_answering_a_task_goes_no_deeper(billing, style, binding):
             answer = await triage(WORDS)
     assert answer.facts["input"] == f"{WORDS}\n\nin full"
     assert (request.hops, request.path) == (3, ("triage", "billing"))
+
+
+async def test_what_a_task_spent_before_a_pause_counts_once(billing, tag):
+    guard = make_guard(budget=Budget(tool_calls=4))
+    async with connect(f"{billing}/agent", guard) as client:
+        with pytest.raises(BudgetExceeded), guard.request(WORDS):
+            task = None
+            for _ in range(6):
+                task = (await ask(client, "look", "pause", task=task, tag=tag)).task
+    assert log(billing, tag).count("seen") == 4
 
 
 async def test_a_new_request_resumes_under_the_tasks_constraints(billing):
