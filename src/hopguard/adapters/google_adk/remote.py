@@ -29,11 +29,7 @@ from hopguard.adapters.google_adk.spec import ADAPTER
 
 def attach(app: Any, guard: Guard, **options: Any) -> Any:
     if isinstance(app, A2aAgentExecutor):
-        ADAPTER.require(app, "_resolve_runner")
-        # It is no agent itself, unless it is given a name: its runner's agents count.
-        served = instrument(_RunnerExecutor(app, guard), guard, **{"name": None, **options})
-        claim(app, guard, sends=False)
-        vars(app).update(execute=served.execute, cancel=served.cancel)
+        _serve(app, guard, options)
     elif isinstance(app, RemoteA2aAgent) and not options:
         # Now, since its client is made in a run, where ADK would turn this error into an event.
         check_version("a2a-sdk", ">=1.4.1")
@@ -44,6 +40,14 @@ def attach(app: Any, guard: Guard, **options: Any) -> Any:
             "For A2A on ADK, instrument an A2aAgentExecutor, or a RemoteA2aAgent with no options."
         )
     return app
+
+
+def _serve(executor: Any, guard: Guard, options: dict[str, Any]) -> None:
+    ADAPTER.require(executor, "_resolve_runner")
+    # It is no agent itself, unless it is given a name: its runner's agents count.
+    served = instrument(_RunnerExecutor(executor, guard), guard, **{"name": None, **options})
+    claim(executor, guard, sends=False)
+    executor.execute, executor.cancel = served.execute, served.cancel
 
 
 class _RunnerExecutor(AgentExecutor):  # type: ignore[misc,unused-ignore]
