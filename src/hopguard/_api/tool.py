@@ -22,7 +22,7 @@ from hopguard._runtime.calls import GuardedCall
 from hopguard._runtime.config import GuardConfig
 from hopguard._runtime.context import SCOPES, Scope, owner, refresh, take_position
 from hopguard._runtime.request import OpenRequest, outside, report_no_request
-from hopguard._runtime.tool import GatedCall, Repeat
+from hopguard._runtime.tool import RUNNING_TOOL, GatedCall, Repeat
 from hopguard.core.arguments import Binder, validates_calls
 from hopguard.core.conditions import Undecidable
 from hopguard.core.constraints import matches
@@ -74,6 +74,7 @@ class DecoratedTool:
             or ledger.tripped
             or recorder.captures
             or request.has_picks
+            or self.config.follows_tools
             or not ledger.start_free_tool(turn, name)
         ):
             return self._run(ToolCall(self, scope, args, kwargs), self.fn)
@@ -200,6 +201,9 @@ class ToolCall(GuardedCall):
         self._gated = gated
         if gated.handle is not None:
             self.trace_context = gated.handle.context
+        if self._scope is not None and gated.request.config.follows_tools:
+            running = gated, self._scope.turn()
+            self.trace_context = otel.set_value(RUNNING_TOOL, running, self.trace_context)
         if self._scope is not None and gated.request.ledger.limits.max_repeats:
             gated.request.ledger.tool_ran(self._scope.branch.repeats)
 

@@ -32,6 +32,8 @@ class GuardConfig:
     router: Callable[[HandoffPackage], str | None] | None
     fallback: str | None
     fallback_message: str | Callable[[Violation], str] | None
+    # An MCP client or server is instrumented, and has to know which tool call it runs in.
+    follows_tools: bool = False
     warned: set[str] = field(default_factory=set)
     # The names that are known to be real, since they have been decorated or have run.
     agents_met: set[str] = field(default_factory=set)

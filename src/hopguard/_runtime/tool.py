@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
-from opentelemetry.context import Context
+from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span
 
 from hopguard._runtime.callbacks import ask, ask_async
@@ -26,6 +26,10 @@ from hopguard.core.turns import AgentTurn
 from hopguard.telemetry import _names as names
 from hopguard.telemetry._control_flow import is_failure
 from hopguard.telemetry._failures import log_failure
+
+# In the trace context of a decorated tool's body, if the guard `follows_tools`: its `GatedCall`,
+# and the agent that is running there.
+RUNNING_TOOL = create_key("hopguard.tool")
 
 Arguments = Callable[[], dict[str, Any]]
 _ASKINGS = 3  # for one call whose arguments change while the approver is being asked
@@ -51,7 +55,21 @@ def count_call(
 
 
 class GatedCall:
-    __slots__ = ("_activity", "_started", "args", "handle", "names", "request", "tool", "turn")
+    __slots__ = (
+        "_activity",
+        "_started",
+        "args",
+        "earlier",
+        "failed",
+        "handle",
+        "is_first",
+        "names",
+        "passed_on",
+        "request",
+        "tool",
+        "turn",
+        "verdict",
+    )
 
     def __init__(
         self,
@@ -70,12 +88,21 @@ class GatedCall:
         self._started = False
         self._activity: Activity | None = None
         self.args: dict[str, Any] | None = None  # as the rules saw them, if any looked
+        self.verdict: gate.Verdict | None = None  # unless there was nothing to judge
+        self.is_first = tool not in request.ledger.tool_log.started
+        self.earlier: gate.EarlierGate | None = None  # set it if another gate has counted the call
+        self.passed_on = False  # its body has made the call to an MCP server that it stands for
+        self.failed = False  # there, whatever its body makes of that
         self.handle = request.recorder.tool(tool, turn, parent, span)
+
+    @property
+    def is_running(self) -> bool:
+        return self._started
 
     def start_free(self) -> bool:
         """Start a call that there is nothing to judge or record of. Any other must `clear`."""
         request = self.request
-        if len(self.names) == 1 and not request.recorder.captures:
+        if len(self.names) == 1 and not request.recorder.captures and self.earlier is None:
             self._started = request.ledger.start_free_tool(self.turn, self.tool)
         return self._started
 
@@ -113,7 +140,7 @@ class GatedCall:
     def end(self, error: BaseException | None = None, *, succeeded: bool = True) -> None:
         ledger = self.request.ledger
         started, handle, self._started, self.handle = self._started, self.handle, False, None
-        if started and succeeded and error is None:
+        if started and succeeded and error is None and not self.failed:
             ledger.finish_tool(self.names)
         if self._activity is not None:
             ledger.settle_tool(self._activity, progress=True)
@@ -143,7 +170,9 @@ class GatedCall:
         if self.handle is not None and request.recorder.captures:
             with suppress(Undecidable):
                 self.handle.set(names.TOOL_ARGUMENTS, json.dumps(arguments(), ensure_ascii=False))
-        if ledger.watches_tools:
+        if self.earlier is not None:
+            pass  # it is judged again, but not counted again
+        elif ledger.watches_tools:
             self._activity = Activity("tool", self.turn, id(owner()))
             found = count_call(ledger, self.turn, self.names, repeat, self._activity)
             request.report(found, self.handle)
@@ -193,7 +222,7 @@ class GatedCall:
 
     def _conclude(self, verdict: gate.Verdict) -> list[Violation]:
         """Record the verdict, and start the call unless that blocks it."""
-        self.args = verdict.args
+        self.verdict, self.args = verdict, verdict.args
         agent, node = (self.turn.agent, self.turn.node) if self.turn else (None, None)
         violations = self.request.ledger.record(verdict.violations, agent, None, node)
         blocked = any(violation.mode == "enforce" for violation in violations)
@@ -201,12 +230,16 @@ class GatedCall:
 
     def _start(self) -> list[Violation]:
         ledger, self._started = self.request.ledger, True
+        if self.earlier is not None:
+            ledger.start_counted_tool(self.names)
+            return []
         if ledger.purse is not None and self._activity is not None:
             ledger.purse.start(self._activity)
         return ledger.start_tool(self.turn, self.names)
 
     def _judge(self, arguments: Arguments) -> gate.Verdict:
-        verdict = gate.judge(self.request.ledger, self.turn, self.tool, arguments, self.names[1:])
+        ledger, aliases = self.request.ledger, self.names[1:]
+        verdict = gate.judge(ledger, self.turn, self.tool, arguments, aliases, self.earlier)
         for probe in REQUEST_PROBES:
             probe.judged(self.request, verdict)
         return verdict

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from hopguard.core.conditions import Undecidable, holds
 from hopguard.core.constraints import Rule, matches
@@ -22,6 +22,22 @@ _REFUSALS = {
 }
 
 
+class EarlierGate(NamedTuple):
+    """What a gate has settled of a call that now comes to a second one, as at an MCP server.
+
+    The call has been counted. The rules judge it again, since the second gate may know more.
+    """
+
+    names: Sequence[str] = ()  # by which the agent's `tools` may list it
+    first_start: Sequence[str] = ()  # the names that are in `started` only for this very call
+    args: dict[str, Any] | None = None  # as the rules saw them
+    approved: Sequence[str] = ()  # the keys of the rules that were approved for those
+    observed: Sequence[str] = ()  # the `grounds_of` each violation that has been recorded
+
+
+_NO_GATE = EarlierGate()
+
+
 class Verdict:
     """What the rules say of one call."""
 
@@ -32,6 +48,7 @@ class Verdict:
         self.tool = tool
         self.names = (tool, *aliases)
         self.turn = turn
+        self.earlier = _NO_GATE
         self.violations: list[Violation] = []
         self.approvals: list[Rule] = []
         self.args: dict[str, Any] | None = None  # None if no rule looked at them
@@ -74,8 +91,10 @@ def judge(
     tool: str,
     arguments: Callable[[], dict[str, Any]],
     aliases: Sequence[str] = (),
+    earlier: EarlierGate | None = None,
 ) -> Verdict:
     verdict = Verdict(tool, turn, ledger.policy.mode, aliases)
+    verdict.earlier = earlier or _NO_GATE
     if turn is not None:
         _check_allowed(verdict, ledger, turn)
     named = {id(rule): rule for name in verdict.names for rule in ledger.constraints.naming(name)}
@@ -93,8 +112,10 @@ def judge(
             verdict.block(rule)
         elif "observe" in (constraint.mode, ledger.policy.mode):
             verdict.refuse(rule, "observed")
-        else:
+        elif rule.key not in verdict.earlier.approved:
             verdict.approvals.append(rule)
+    if earlier is not None:
+        verdict.violations = [v for v in verdict.violations if not _is_old_news(v, verdict)]
     if any(violation.mode == "enforce" for violation in verdict.violations):
         verdict.approvals.clear()  # nobody is asked about a call that can't run
     # Observed rules come first, since an enforced violation is the last to be recorded.
@@ -132,10 +153,20 @@ def inherited_lists(ledger: Ledger, turn: AgentTurn) -> list[tuple[str, ...]]:
     return lists
 
 
+def grounds_of(violation: Violation) -> str:
+    """Name the rule that a call broke, in the same way at every gate."""
+    return ",".join((violation.rule, *violation.constraint_ids))
+
+
+def _is_old_news(violation: Violation, verdict: Verdict) -> bool:
+    is_observed = "observe" in (violation.mode, verdict.mode)
+    return is_observed and grounds_of(violation) in verdict.earlier.observed
+
+
 def _check_allowed(verdict: Verdict, ledger: Ledger, turn: AgentTurn) -> None:
     own = ledger.policy.limits_on(turn.agent, "tools", turn.own)
     for allowed in (*own, *inherited_lists(ledger, turn)):
-        if not any(matches(name, allowed) for name in verdict.names):
+        if not any(matches(name, allowed) for name in (*verdict.names, *verdict.earlier.names)):
             whose, fix = (
                 (
                     "its tools are",
@@ -163,15 +194,16 @@ def _meets(rule: Rule, verdict: Verdict, ledger: Ledger) -> bool:
         return holds(rule.condition, variables)
     if log.losses:
         raise Undecidable("the list of the tools that were called before was lost on the way here")
-    variables.update(ran=sorted(log.ran), started=sorted(log.started))
+    started = log.started.difference(verdict.earlier.first_start)
+    variables.update(ran=sorted(log.ran), started=sorted(started))
     if holds(rule.condition, variables):
         return True
     # Calls of one model turn race to the gate. One that the model named first counts as started.
     asked = verdict.turn.model_turn.asked if verdict.turn and verdict.turn.model_turn else ()
-    ahead = set(takewhile(lambda name: name not in verdict.names, asked)) - log.started
+    ahead = set(takewhile(lambda name: name not in verdict.names, asked)) - started
     if not ahead or set(asked).isdisjoint(verdict.names):
         return False
-    return holds(rule.condition, {**variables, "started": sorted(log.started | ahead)})
+    return holds(rule.condition, {**variables, "started": sorted(started | ahead)})
 
 
 def _variables(verdict: Verdict) -> dict[str, Any]:

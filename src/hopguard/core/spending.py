@@ -80,6 +80,10 @@ class Spending(Rulings):
             turn.tool_calls += 1
         return violations
 
+    def start_counted_tool(self, names: Sequence[str]) -> None:
+        """The gate has let a call through that an earlier gate has counted."""
+        self.tool_log.started.update(names)
+
     def finish_tool(self, names: Sequence[str]) -> None:
         """A call has ended with no error."""
         self.tool_log.ran.update(names)
