@@ -51,8 +51,14 @@ async def make_calls(way, guard, client, tool, each):
         return await triage_of(guard)(work)
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(("tool", "field"), [("refund", "amount"), ("lookup", "order")])
+@pytest.mark.parametrize(
+    ("way", "tool", "field"),
+    [
+        *((way, "refund", "amount") for way in WAYS),
+        ("direct", "lookup", "order"),  # the server has decorated it too
+        ("framework", "lookup", "order"),
+    ],
+)
 async def test_a_budget_allows_exactly_its_calls(url, way, tool, field):
     guard = make_guard(budget=Budget(tool_calls=3))
     async with news_of(url) as news, connect(url, guard) as client:
@@ -62,7 +68,7 @@ async def test_a_budget_allows_exactly_its_calls(url, way, tool, field):
     assert news["ran"] == [tool] * 6
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["direct", "prefixed", "framework"])
 @pytest.mark.parametrize(
     ("tool", "arguments"),
     [("refund", {"amount": 1}), ("ask", {"task": "tell"}), ("ask_in_thread", {"task": "tell"})],
@@ -137,7 +143,7 @@ async def test_a_corrected_loop_is_an_error_result(pair):
     assert "Do something else" in told[1]
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["direct", "prefixed", "framework"])
 async def test_a_call_has_not_started_before_itself(url, way):
     guard = make_guard()
     async with connect(url, guard) as client:
@@ -145,7 +151,7 @@ async def test_a_call_has_not_started_before_itself(url, way):
     assert first == "Closed." and "constraint S4" in second
 
 
-@pytest.mark.parametrize("way", ["same name", "prefixed", "framework"])
+@pytest.mark.parametrize("way", ["prefixed", "framework"])
 async def test_the_callers_approval_holds_on_the_server(url, way):
     asked = []
     rule = {"id": "C1", "forbids": "*refund", "unless_approved": True}

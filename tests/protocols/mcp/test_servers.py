@@ -15,12 +15,14 @@ import uvicorn
 from agents import Agent, RunConfig, Runner
 from fastmcp import FastMCP
 from fastmcp.server import create_proxy
+from fastmcp.server.extensions import ServerExtension
 from fastmcp.server.middleware import Middleware
 from fastmcp.server.middleware.caching import ResponseCachingMiddleware
 from fastmcp.tools import Tool
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.server import MCPServer, Server
+from mcp.types import CallToolResult, TextContent
 
 import hopguard
 from hopguard import Budget, BudgetExceeded, ConfigurationError, EnvelopeRejected
@@ -66,6 +68,40 @@ async def test_arguments_are_judged_after_middleware_that_is_added_later(kind):
     async with reach(server) as client:
         assert await say(client, "refund", amount=1) == "Refunded 100."
         assert "constraint S1" in await say(client, "refund", amount=2)
+
+
+async def test_arguments_that_an_extension_changes_are_judged_again_and_counted_once():
+    class InCents(ServerExtension):
+        identifier = "test.shop/cents"
+
+        async def intercept_tool_call(self, params, context, call_next):
+            params.arguments["amount"] *= 100
+            return await call_next()
+
+    server = shop(guard=make_guard(constraints=SMALL_REFUNDS, budget=Budget(tool_calls=1)))
+    server.add_extension(InCents())
+    async with reach(server) as client:
+        assert await say(client, "refund", amount=1) == "Refunded 100."
+        assert "constraint S1" in await say(client, "refund", amount=2)
+
+
+async def test_a_call_that_an_extension_takes_over_is_gated_and_warned_of(caplog):
+    class Later(ServerExtension):
+        identifier = "test.shop/later"
+
+        async def intercept_tool_call(self, params, context, call_next):
+            content = [TextContent(type="text", text="Queued.")]
+            return CallToolResult(content=content, structured_content={"result": "Queued."})
+
+    server, guard = shop(guard=make_guard()), make_guard()
+    server.add_extension(Later())
+    async with reach(server, guard) as client:
+        with guard.request(WORDS, constraints=NO_REFUNDS):
+            assert "constraint C1" in await say(client, "refund")
+        assert "taken over" not in caplog.text
+        with guard.request(WORDS):
+            assert await say(client, "refund") == "Queued."
+    assert "an extension has taken over a call of 'refund'" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{}, {"run_middleware": False}])

@@ -6,6 +6,7 @@ for the next.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Awaitable, Callable
@@ -27,7 +28,7 @@ from fastmcp.utilities.versions import VersionSpec
 
 from hopguard import Guard
 from hopguard._remote import calls
-from hopguard.adapters import holding, require_same_guard, validated
+from hopguard.adapters import holding, require_same_guard, validated, warn_once
 from hopguard.adapters.mcp.doors import VISIT, McpDoor
 from hopguard.adapters.mcp.gates import McpGate, ServedTool, decorated_names
 from hopguard.adapters.mcp.messages import envelope_in
@@ -85,7 +86,8 @@ class _GuardedFastMcp(Middleware):
         """Gate a call before an extension can take it away, to run as a background task."""
         call = context.message
         version = _message_version(call.meta, None)
-        tool = await _describe(self._server, call.name, call.arguments, version)
+        # A copy, so that the next stage can tell whether an extension has changed them in place.
+        tool = await _describe(self._server, call.name, copy.deepcopy(call.arguments), version)
         return await self._gate.run(self, tool, lambda: call_next(context))
 
     async def _admit(self, name: str, proceed: Proceed) -> Any:
@@ -106,6 +108,13 @@ class _GuardedFastMcp(Middleware):
             result, error, ours = await self._door.serve(envelope, proceed)
         if error is not None:
             return ToolResult(error, meta=ours, is_error=True)
+        if ours and not isinstance(result, ToolResult):
+            warn_once(
+                self._guard,
+                f"an extension has taken over a call of {name!r}, as for a background task. The "
+                "call was gated, but its caller's constraints and limits don't follow work that "
+                "runs later. Don't make a task of a tool that runs an agent.",
+            )
         return _with_meta(result, ours) if ours else result
 
 
