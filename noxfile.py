@@ -63,7 +63,7 @@ def lint(session):
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("lint-imports", "--no-cache")
-    session.run("mypy", "src", "--exclude", f"adapters/({'|'.join(FRAMEWORKS)})")
+    session.run("mypy", "src", "--exclude", f"adapters/(a2a|mcp|{'|'.join(FRAMEWORKS)})")
 
 
 @nox.session
@@ -158,10 +158,28 @@ def remote(session):
     pytest(session, "tests/remote", servers=True)
 
 
+@nox.session(python=PYTHON, venv_backend="uv")
+def a2a(session):
+    """Real A2A servers, plain and on ADK, and mypy on the adapter."""
+    install_pinned(
+        session, "tests/protocols/a2a/newest.txt", "a2a,cel,otlp,zipkin,prometheus", "mypy"
+    )
+    session.run("mypy", "--follow-imports=silent", "src/hopguard/adapters/a2a")
+    pytest(session, "tests/protocols/a2a", servers=True)
+
+
+@nox.session(python=PYTHON, venv_backend="uv")
+def mcp(session):
+    """Real MCP servers, the SDK's and FastMCP's, and mypy on the adapter."""
+    install_pinned(session, "tests/protocols/mcp/newest.txt", "mcp,cel,zipkin,prometheus", "mypy")
+    session.run("mypy", "--follow-imports=silent", "src/hopguard/adapters/mcp")
+    pytest(session, "tests/protocols/mcp", servers=True)
+
+
 @nox.session(python=PYTHON)
 def launcher(session):
     """`hopguard run` around real scripts, servers and workers, and the instrumentor."""
-    install(session, "remote,otlp", *requirements("launcher"))
+    install(session, "remote,otlp,zipkin,prometheus", *requirements("launcher"))
     pytest(session, "tests/launcher", servers=True)
 
 

@@ -149,10 +149,19 @@ def test_bad_settings_for_services_are_refused_without_showing_a_secret(home, mo
 
 
 def test_the_otel_variables_send_traces_and_metrics_as_well(home):
-    with servers.stack(home / "stack") as stack:
-        launch(
-            *RUN, PYTHON, "desk.py", "loop", cwd=home, OTEL_SERVICE_NAME="desk", **stack.variables
-        )
+    with (
+        servers.stack(home / "stack") as stack,
+        serving(home, UVICORN, OTEL_SERVICE_NAME="desk", **stack.variables) as ask,
+    ):
+        ask("loop")
         assert servers.eventually(lambda: stack.search("desk", {"hopguard.violation": "hop_limit"}))
-        assert servers.eventually(lambda: stack.promql("hopguard_violations_total"))
+        assert servers.eventually(
+            lambda: stack.promql('hopguard_violations_total{rule="hop_limit"}')
+        )
     assert "1 chain" in report(home)
+
+
+def test_an_otlp_endpoint_alone_gets_traces_and_metrics(home):
+    with servers.inbox() as (url, received):
+        launch(*RUN, PYTHON, "desk.py", "hello", cwd=home, OTEL_EXPORTER_OTLP_ENDPOINT=url)
+    assert {path for path, _ in received} == {"/v1/traces", "/v1/metrics"}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+from typing import Any
 from weakref import WeakValueDictionary
 
 from hopguard._remote.calls import IncomingCall, OutgoingCall
@@ -27,8 +28,11 @@ _SENT: WeakValueDictionary[str, OutgoingTask] = WeakValueDictionary()  # by the 
 class OutgoingTask(OutgoingCall):
     """A task that the open request starts in another service."""
 
-    def seal(self, *, proxy: bool) -> str:
-        """Return the envelope. ``proxy``: the running agent only stands for the one it calls."""
+    def seal(self, *, proxy: bool, polled: bool = True) -> str:
+        """Return the envelope. ``proxy``: the running agent only stands for the one it calls.
+
+        If it may be ``polled``, the request keeps this call alive for a reply that comes later.
+        """
         self.expect_reply()
         if proxy and (saved := save_proxy(self.request.ledger, self._at.inside)):
             self.data["proxy"] = saved
@@ -36,8 +40,8 @@ class OutgoingTask(OutgoingCall):
         self._digest = digest_of(token)
         self._seen: set[str] = set()
         self._counted: Data = {"spent": 0, "repeats": [], "tallies": self.data["tallies"]}
-        # The request keeps this call alive, for a reply that a later poll brings.
-        _SENT[self._digest] = self.request.pinned[id(self)] = self
+        if polled:
+            _SENT[self._digest] = self.request.pinned[id(self)] = self
         return token
 
     @property
@@ -90,6 +94,10 @@ class IncomingTask(IncomingCall):
 
     ledger_class = ServedLedger
     ledger: ServedLedger
+
+    def field(self, name: str) -> Any:
+        """Return one of the envelope's optional fields, or ``None``."""
+        return self._opened.data.get(name)
 
     def reply_so_far(self, raised: Violation | None = None) -> str:
         """Return the digest of the call's envelope, a space, and the sealed reply."""

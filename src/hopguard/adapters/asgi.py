@@ -28,6 +28,13 @@ _SERVED = "hopguard.served"  # in an ASGI scope: the guards whose request an out
 
 def attach(app: Any, guard: Guard, *, require_envelope: bool = False, max_age: float = 300) -> Any:
     door = _AsgiDoor(Admission(guard, require_envelope=require_envelope, max_age=max_age))
+    lifespan = getattr(getattr(app, "router", None), "lifespan_context", None)
+    if str(getattr(lifespan, "__module__", "")).startswith("google.adk.a2a."):
+        guard._config.warn_once(
+            "instrumenting the app from to_a2a guards none of its agents, and opens no A2A "
+            "envelope. Instrument the executor: to_a2a(agent, agent_executor_factory=lambda "
+            "runner: hopguard.instrument(A2aAgentExecutor(runner=runner), guard))."
+        )
     if not hasattr(app, "add_middleware"):
         wrapped = _Wrapped(app, door)
         claim(wrapped, guard, sends=False)

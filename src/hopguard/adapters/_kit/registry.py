@@ -17,7 +17,7 @@ T = TypeVar("T")
 # last, since an app's own package may well be called "agents" too.
 _SHIPPED = (
     *("langgraph", "agent_framework", "praisonai", "google_adk", "crewai", "pydantic_ai"),
-    *("httpx", "celery", "asgi", "openai_agents"),
+    *("a2a", "mcp", "httpx", "celery", "asgi", "openai_agents"),
 )
 ENTRY_POINTS = "hopguard.adapters"
 
@@ -32,8 +32,10 @@ def instrument(obj: T, guard: Guard, **options: Any) -> T:
         raise ConfigurationError(
             f"hopguard can't instrument a {type(obj).__name__}. It takes the OpenAI Agents SDK's "
             "Runner class, a compiled LangGraph graph, an Agent Framework Workflow, a PraisonAI "
-            "agent or team, a Pydantic AI Agent, an ADK Runner or App, a Crew, an ASGI app, an "
-            "httpx client or a Celery app. Guard anything else with @guard.agent and @guard.tool."
+            "agent or team, a Pydantic AI Agent, an ADK Runner or App, a Crew or a Flow, a "
+            "Strands Agent, Swarm or Graph, an A2A Client or AgentExecutor, an MCP client or "
+            "server, an ASGI app, an httpx client or a Celery app. Guard anything else with "
+            "@guard.agent and @guard.tool."
         )
     guarded: T = adapter.instrument(obj, guard, **options)
     return guarded

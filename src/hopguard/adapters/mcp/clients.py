@@ -89,8 +89,7 @@ class _SentToolCall:
             earlier = EarlierGate(first_start=[tool]) if again else None
         if earlier is not None:
             task.data[GATE] = earlier._asdict()
-        self.envelope = task.seal(proxy=False)
-        del task.request.pinned[id(task)]  # its one reply comes with the result, and not by a poll
+        self.envelope = task.seal(proxy=False, polled=False)
 
     def returned(self, result: Message) -> Message:
         """Return the result without our keys, or raise the violation that stopped the request."""

@@ -56,7 +56,7 @@ class McpDoor:
         if incoming is None:
             with self._no_envelope():
                 return DoorOutcome(await proceed(), None, {})
-        saved = incoming._opened.data.get(GATE)
+        saved = incoming.field(GATE)
         visit = Visit(incoming.request, saved and EarlierGate(*map(saved.get, EarlierGate._fields)))
         try:
             with apart(), holding(VISIT, visit), incoming.inside():
