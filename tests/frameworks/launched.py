@@ -4,14 +4,15 @@ import json
 import sys
 from importlib import import_module
 
-from tests.launching import NO_AGENT, PYTHON, launch, policy_in
+from tests.launching import NO_AGENT, POLICY, PYTHON, launch, policy_in
 
 
 def check_under_the_launcher(name, first_import, folder):
     """``first_import`` is how an app usually starts to use the framework."""
     import_module(f"tests.frameworks.{name}.driver")  # the app inherits its switches for uploads
     app = [PYTHON, "-m", __name__, name, first_import]
-    done = launch("--policy", policy_in(folder), "--record", folder / "traces.jsonl", *app)
+    policy = policy_in(folder, "max_total_hops = 3" + POLICY)
+    done = launch("--policy", policy, "--record", folder / "traces.jsonl", *app)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout.splitlines()[-1])
     assert results
