@@ -84,6 +84,7 @@ class Run:
         self._replay = replay
         self._paused: list[pauses.PausedAgent] = []
         self._last: AgentTurn | None = None
+        self._failure: BaseException | None = None
         self._open = self._holds_text = False
         outer = self._entry.outer
         self._caller = outer.locator if outer and self._entry.position else None
@@ -142,10 +143,19 @@ class Run:
                 "same Guard(keys=[...], store=redis.Redis(...))."
             )
 
+    def fail(self, error: BaseException) -> None:
+        """Have the run close with ``error``, where the framework returns its failure as a result.
+
+        That marks the trace, and raises nothing. A ``CancelledError`` marks it as cancelled.
+        """
+        self._failure = error
+
     def close(self, error: BaseException | None = None) -> None:
         """End what still runs. Raises a violation that the framework swallowed or wrapped."""
         if self._open:
             self._open = False
+            if error is None and self.stopped is None:
+                error = self._failure
             self._answer.give_up(error)
             self._answer.close()
             # A refused handoff is marked on its own span, and is not its sender's failure.
@@ -657,6 +667,14 @@ class AgentRun:
         with suppress(ValueError):
             self.run.agents.remove(self)
         self._active.end(error)
+
+    def suspend(self) -> None:
+        """End an agent that waits for a person, where it ends before its run knows of the pause.
+
+        `Run.pause` remembers it all the same. Its next start, here or in the resume, is no hop.
+        """
+        self.run._paused.append(pauses.PausedAgent.of(self._turn, self._received))
+        self.end()
 
     def _check_budget(self) -> None:
         """Refuse a transfer while its sender is still there to give the last answer."""

@@ -22,11 +22,18 @@ class BedrockConverse(MessageFormat):
             return "result", part["toolResult"].get("toolUseId")
         if "reasoningContent" in part:
             return "thought", None
+        if "text" in (guarded := part.get("guardContent") or {}):  # marked for a Bedrock guardrail
+            return super().read_part(guarded["text"])
         attached = any(key in part for key in _ATTACHMENTS)
         return ("attachment", None) if attached else super().read_part(part)
 
     def text_part(self, text: str, like: Any = None) -> Any:
         return {"text": text}
+
+    def with_part_text(self, part: Any, text: str) -> Any:
+        if "guardContent" in part:
+            return {"guardContent": {"text": replaced(part["guardContent"]["text"], text=text)}}
+        return super().with_part_text(part, text)
 
     def with_parts(self, item: Any, parts: list[Any]) -> Any:
         """A cache point marks the block before it, and goes if there is none."""
