@@ -11,7 +11,8 @@ from strands import hooks, tool
 from strands.agent.conversation_manager import SummarizingConversationManager
 from strands.middleware import ExecuteToolStage, InvokeModelStage
 from strands.multiagent import GraphBuilder
-from strands.session import FileSessionManager
+from strands.session import SnapshotSessionManager
+from strands.storage import LocalFileStorage
 from strands.tools import PythonAgentTool
 
 import hopguard
@@ -207,6 +208,14 @@ def test_a_delegation_that_answers_the_user_is_a_handoff_and_no_tool():
     assert "You may hand to w1" in world.seen[1].said_by("tool")
 
 
+def test_a_mistake_in_a_delegates_setup_is_raised_and_not_only_told_to_the_model():
+    world, guard = delegating(), make_guard(constraints=[{"id": "C2", "forbids": "x_search"}])
+    world.agents["w1"].hosted = True
+    with pytest.raises(hopguard.ConfigurationError, match="x_search"):
+        hopguard.instrument(boss_of(world, agent_for(world, "w1")), guard)(REQUEST)
+    assert not world.seen_by("w1")
+
+
 def test_an_agent_with_no_name_takes_that_of_the_tool_that_runs_it():
     world, guard = delegating(), make_guard()
 
@@ -233,6 +242,7 @@ def test_an_agent_that_a_hook_runs_is_guarded_only_if_it_has_tools(tools):
     assert judged.ran == []
 
 
+@pytest.mark.filterwarnings("ignore:.* is deprecated")
 def test_a_summariser_is_no_hop():
     notes, guard = World(Agent("notes")), make_guard(max_hops=0)
     manager = SummarizingConversationManager(0.8, 1, agent_for(notes, "notes"))
@@ -335,7 +345,7 @@ def test_two_sessions_with_the_same_words_and_interrupt_keep_their_own_constrain
     guard = make_guard()
 
     def build(session):
-        manager = FileSessionManager(session, str(tmp_path))
+        manager = SnapshotSessionManager(session, storage=LocalFileStorage(str(tmp_path)))
         world, agent = clerk(guard=guard, session_manager=manager)
         world.entry.script = [] if agent.messages else [Call("read_records")]
         agent.add_hook(lambda event: event.interrupt("approval"), hooks.BeforeToolsEvent)

@@ -3,13 +3,21 @@
 import pytest
 from strands import hooks, tool
 from strands.multiagent import Status, Swarm
-from strands.session import FileSessionManager
+from strands.session import FileSessionManager, SnapshotSessionManager
+from strands.storage import LocalFileStorage
 
 import hopguard
 from hopguard.testing.conformance.outcomes import outcomes
 from hopguard.testing.conformance.teams import bouncing, handoff, make_guard, serve, varied
 from hopguard.testing.conformance.world import REQUEST, Agent, Call, Pass, Say, World
-from tests.frameworks.strands.driver import agent_for, answer_in, approvals, driver, graph_of
+from tests.frameworks.strands.driver import (
+    agent_for,
+    answer_in,
+    approvals,
+    driver,
+    graph_of,
+    run_once,
+)
 
 SORRY = "Let me get a colleague."
 
@@ -136,17 +144,26 @@ def test_a_pause_between_two_nodes_keeps_the_path_and_the_counts(spans):
     assert outcomes(spans) == ["paused", "paused", "failed"]
 
 
-def test_a_swarm_resumes_from_its_session(tmp_path):
-    world, guard = handoff(Call("refund", {"amount": 5}), Call("read_records")), make_guard()
+@pytest.mark.parametrize("style", driver.styles)
+@pytest.mark.parametrize("snapshots", [True, False], ids=["snapshots", "files"])
+@pytest.mark.filterwarnings("ignore:FileSessionManager is deprecated")
+def test_a_swarm_resumes_from_its_session(tmp_path, snapshots, style):
+    guard = make_guard()
+    world = handoff(Call("refund", {"amount": 5}), Call("read_records"), forgetful=True)
 
     def build():
-        session = FileSessionManager("c1", str(tmp_path))
+        session = (
+            SnapshotSessionManager("c1", storage=LocalFileStorage(str(tmp_path)))
+            if snapshots
+            else FileSessionManager("c1", str(tmp_path))
+        )
         swarm = driver.build(world, confirm=("refund",), session_manager=session)
         return hopguard.instrument(swarm, guard)
 
     with guard.request(REQUEST, constraints=[{"id": "R1", "forbids": "read_*"}]):
         paused = build()(REQUEST)
-    assert answer_in(build()(approvals(paused))) == "billing is done"
+    assert answer_in(run_once(build(), approvals(paused), style)) == "billing is done"
+    assert REQUEST in world.seen[-1].text
     assert world.ran_names == ["refund"]
 
 

@@ -68,20 +68,20 @@ async def _around_hooks(call: PatchedCall, event: Any, visit: StrandsVisit) -> A
         result = await call.proceed()
         shown.finish([event.message])
         return result
-    elif isinstance(event, (hooks.BeforeInvocationEvent, hooks.BeforeModelCallEvent)):
-        is_prompt = isinstance(event, hooks.BeforeInvocationEvent)
-        holder = event if is_prompt else app
-        kept = app.messages if is_prompt else ()
-        shown = agent.before_hooks(holder.messages or [], BEDROCK, kept=kept)
-        if is_prompt:  # the list may be the caller's own
-            event.messages = shown.messages if event.messages else event.messages
-        else:
-            app.messages[:] = shown.messages
+    elif isinstance(event, hooks.BeforeInvocationEvent) and event.messages:
+        shown = agent.before_hooks(event.messages, BEDROCK, kept=app.messages)
+        event.messages = shown.messages
+        result = await call.proceed()
+        # A hook may set None, which to Strands means the prompt as it was.
+        event.messages = event.messages and shown.finish(event.messages)
+        return result
+    elif isinstance(event, hooks.BeforeModelCallEvent):
+        shown = agent.before_hooks(app.messages, BEDROCK)
+        app.messages[:] = shown.messages
         try:
             return await call.proceed()
         finally:
-            if holder.messages:
-                holder.messages[:] = shown.finish(holder.messages, may_summarise=not is_prompt)
+            app.messages[:] = shown.finish(app.messages, may_summarise=True)
             visit.shown = None
             _add_ours(app)
     return await call.proceed()

@@ -28,8 +28,12 @@ class StrandsVisit:
     shown: HookPass | None = None  # what the app's middleware has been given for this model call
     asked: dict[str, Any] | None = None  # in a Swarm, the handoff that is to be made next
     done: dict[str, AgentRun] = field(default_factory=dict)  # a team's nodes, latest last
-    error: BaseException | None = None  # of a team's agent, which a Swarm swallows
+    error: BaseException | None = None  # of an agent under it, which Strands has swallowed
     waits: bool = False  # one of a team's agents has paused
+
+    @property
+    def visit(self) -> StrandsVisit:
+        return self
 
     @property
     def is_team(self) -> bool:
@@ -117,5 +121,4 @@ def answer(text: str) -> Any:
 def current_visit(app: Any = None) -> StrandsVisit | None:
     """Return the visit that this code is in, provided that it is one of ``app``, if given."""
     frame = FRAMES.get()
-    visit = frame.visit if isinstance(frame, StrandsCall) else frame
-    return visit if visit and (app is None or visit.app is app) else None
+    return frame.visit if frame and (app is None or frame.visit.app is app) else None
