@@ -9,6 +9,8 @@ from opentelemetry import baggage
 from pydantic import BaseModel
 from strands import hooks, tool
 from strands.agent.conversation_manager import SummarizingConversationManager
+from strands.bidi.agent import BidiAgent
+from strands.bidi.models.model import BidiModel
 from strands.middleware import ExecuteToolStage, InvokeModelStage
 from strands.multiagent import GraphBuilder
 from strands.session import SnapshotSessionManager
@@ -16,6 +18,7 @@ from strands.storage import LocalFileStorage
 from strands.tools import PythonAgentTool
 
 import hopguard
+from hopguard.adapters.formats import BEDROCK
 from hopguard.adapters.strands import ADAPTER
 from hopguard.testing.conformance.outcomes import outcomes
 from hopguard.testing.conformance.teams import make_guard
@@ -110,6 +113,29 @@ def test_a_direct_call_from_a_tool_has_a_span_of_its_own(spans):
     names = [span.name for span in spans.get_finished_spans() if "execute_tool" in span.name]
     assert names == [f"execute_tool {name}" for name in (*BOTH, "tidy")]
     assert world.ran_names == ["read_records"]
+
+
+def test_a_bidi_agents_tool_does_not_run_unseen():
+    world = World(Agent("clerk", tools=BOTH))
+    unused = type("Unused", (BidiModel,), dict.fromkeys(BidiModel.__abstractmethods__))
+    agent = BidiAgent(unused(), tools=[tool(world.tools["delete_records"])])
+    ADAPTER.install(make_guard())
+    try:
+        with pytest.raises(hopguard.ConfigurationError, match="BidiAgent"):
+            agent.tool.delete_records()
+    finally:
+        ADAPTER.uninstall()
+    assert world.ran == []
+    assert agent.tool.delete_records()["status"] == "success"
+
+
+@pytest.mark.parametrize("name", ["read_records", "functions.read records"])
+def test_a_call_that_a_hook_cancels_or_whose_name_is_malformed_is_not_repeated_for_ever(name):
+    world, agent = clerk(*[Call(name)] * 9, guard=make_guard(max_tool_repeats=2))
+    agent.add_hook(lambda event: setattr(event, "cancel_tool", True), hooks.BeforeToolCallEvent)
+    with pytest.raises(hopguard.ToolLoopDetected):
+        agent(REQUEST)
+    assert (len(world.seen), world.ran) == (3, [])
 
 
 def test_a_tool_in_the_background_keeps_the_requests_constraints():
@@ -301,6 +327,14 @@ def test_words_that_are_marked_for_a_guardrail_are_the_request():
     world, prompt = delegating(), [{"guardContent": {"text": {"text": REQUEST}}}]
     hopguard.instrument(boss_of(world, agent_for(world, "w1")), make_guard())(prompt)
     assert_briefed(world, "w1", REQUEST)
+
+
+def test_editing_marked_words_keeps_their_mark():
+    def marked(text):
+        block = {"guardContent": {"text": {"text": text, "qualifiers": ["query"]}}}
+        return {"role": "user", "content": [block]}
+
+    assert BEDROCK.with_texts(marked(PAYMENT), redacted) == marked(redacted(PAYMENT))
 
 
 def test_the_constraints_come_after_the_apps_cache_point():

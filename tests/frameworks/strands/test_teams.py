@@ -201,6 +201,20 @@ def test_branches_each_follow_their_own_node():
     assert sorted(paths(handed)) == ["a > b", "a > b > d", "a > c", "a > c > e"]
 
 
+def test_a_node_that_no_hook_sees_is_warned_of(caplog):
+    world = World(Agent("a"), Agent("far"))
+    nodes = agents_of(world)
+    far = agent_for(world, "far")
+
+    class Remote:
+        invoke_async, stream_async, __call__ = far.invoke_async, far.stream_async, far.__call__
+
+    hopguard.instrument(graph_of(nodes, ("a", "far")), make_guard())(REQUEST)
+    assert "runs elsewhere" not in caplog.text
+    hopguard.instrument(graph_of({**nodes, "far": Remote()}, ("a", "far")), make_guard())(REQUEST)
+    assert caplog.text.count("'far' runs elsewhere") == 1
+
+
 def test_a_swarm_in_a_graph_is_on_the_graphs_path():
     inner, outer = handoff(Call("delete_records")), World(Agent("first"), Agent("last"))
     nodes = {**agents_of(outer), "desk": driver.build(inner)}

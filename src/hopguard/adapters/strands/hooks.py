@@ -14,7 +14,7 @@ from hopguard.adapters import PatchedCall, cannot_guard
 from hopguard.adapters.formats import BEDROCK
 from hopguard.adapters.strands.models import guard_model
 from hopguard.adapters.strands.spec import ADAPTER
-from hopguard.adapters.strands.tools import guard_tool
+from hopguard.adapters.strands.tools import guard_tool, report_failures
 from hopguard.adapters.strands.visits import FRAMES, StrandsVisit, current_visit
 
 # By an agent's hooks, which its copies share just as they share its middleware.
@@ -63,6 +63,8 @@ async def _around_hooks(call: PatchedCall, event: Any, visit: StrandsVisit) -> A
         return await call.proceed()
     if isinstance(event, hooks.AfterInvocationEvent) and event.result is None:
         agent.end(sys.exc_info()[1])  # Strands ends its span before the error reaches us
+    elif isinstance(event, hooks.AfterToolsEvent):
+        report_failures(visit, agent, event.message)
     elif isinstance(event, hooks.MessageAddedEvent):  # it is stored, so nothing is added to it
         shown = agent.before_hooks([event.message], BEDROCK)
         result = await call.proceed()

@@ -36,11 +36,14 @@ async def guard_model(context: InvokeModelContext, proceed: Any) -> AsyncIterato
             yield ModelStopReason("end_turn", answer(text), usage, {"latencyMs": 0})
             return
     async for event in proceed(context):
-        if agent and isinstance(event, ModelStopReason):
+        if visit and agent and isinstance(event, ModelStopReason):
             blocks = event.message["content"]
             said = "\n".join(block["text"] for block in blocks if "text" in block)
-            calls = [block["toolUse"]["name"] for block in blocks if "toolUse" in block]
-            agent.after_model(said, calls, event.usage.get("totalTokens") or None)
+            calls = [block["toolUse"] for block in blocks if "toolUse" in block]
+            visit.ungated = {call["toolUseId"]: call for call in calls}
+            agent.after_model(
+                said, [call["name"] for call in calls], event.usage.get("totalTokens") or None
+            )
         yield event
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from strands import Agent
 from strands.agent import AgentResult
 from strands.interrupt import InterruptException
-from strands.multiagent import MultiAgentResult, Swarm
+from strands.multiagent import MultiAgentBase, MultiAgentResult, Swarm
 from strands.multiagent.graph import Graph
 
 from hopguard import ConfigurationError, Guard
@@ -22,6 +22,7 @@ from hopguard.adapters import (
     marks_of,
     require_same_guard,
     user_turns,
+    warn_once,
 )
 from hopguard.adapters.formats import BEDROCK
 from hopguard.adapters.strands.endings import conclude, last_events
@@ -149,6 +150,9 @@ async def _events(visit: StrandsVisit, call: PatchedCall) -> AsyncIterator[Any]:
         run.notice(visit.prompt, BEDROCK)
         if run.pause_note:  # a team paused between two nodes, and the next follows this agent
             visit.agent = await run.astart_agent(run.pause_note)
+    for name, node in app.nodes.items() if is_team else ():
+        if not isinstance(node.executor, (Agent, MultiAgentBase)):
+            warn_once(run.guard, f"the Strands node {name!r} runs elsewhere, so it is no hop.")
     try:
         async with aclosing(arelay(call.proceed(), step=lambda: FRAMES.at(visit))) as events:
             async for event in events:

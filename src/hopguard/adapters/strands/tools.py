@@ -52,19 +52,22 @@ async def _direct_call(visit: StrandsVisit, context: Any, proceed: Any) -> Async
         visit.finish()
 
 
-async def _call(visit: StrandsVisit, context: Any, proceed: Any) -> AsyncIterator[Any]:
-    use = context.tool_use
-    if context.tool is not None:
-        context = context.replace(tool=StrandsGatedTool(context.tool, visit))
-    elif agent := visit.agent:
-        try:
-            names = visit.receivers()
-            agent.failed_call(use["name"], use["input"], receivers=names, prefixes=_PREFIXES)
-        except Violation as refusal:
-            yield _refused(use, refusal)
-            return
-    async for event in proceed(context):
-        yield event
+def _call(visit: StrandsVisit, context: Any, proceed: Any) -> Any:
+    if context.tool is None:
+        return proceed(context)
+    visit.ungated.pop(context.tool_use["toolUseId"], None)
+    return proceed(context.replace(tool=StrandsGatedTool(context.tool, visit)))
+
+
+def report_failures(visit: StrandsVisit, agent: AgentRun, results: Any) -> None:
+    """Report the calls that never came to the gate: made up, malformed or cancelled by a hook."""
+    for result in (block["toolResult"] for block in results["content"]):
+        if result["status"] == "error" and (use := visit.ungated.pop(result["toolUseId"], None)):
+            names = None if use["name"] in visit.app.tool_names else visit.receivers()
+            try:
+                agent.failed_call(use["name"], use["input"], receivers=names, prefixes=_PREFIXES)
+            except Violation as refusal:
+                result["content"] = [{"text": result_for(refusal)}]
 
 
 async def _gated(

@@ -26,6 +26,7 @@ class StrandsVisit:
     streams: bool = False  # it has reached `stream_async`, in which each way to run an app ends
     agent: AgentRun | None = None  # an agent's own, or the last of a team's to finish
     shown: HookPass | None = None  # what the app's middleware has been given for this model call
+    ungated: dict[str, Any] = field(default_factory=dict)  # the model's calls, until they run
     asked: dict[str, Any] | None = None  # in a Swarm, the handoff that is to be made next
     done: dict[str, AgentRun] = field(default_factory=dict)  # a team's nodes, latest last
     error: BaseException | None = None  # of an agent under it, which Strands has swallowed
