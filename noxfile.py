@@ -19,6 +19,7 @@ FRAMEWORKS = {
     "google_adk": "google-adk",
     "crewai": "crewai",
     "pydantic_ai": "pydantic-ai",
+    "strands": "strands",
 }
 RIVALS = ["traceloop-sdk", "logfire", "openinference-instrumentation"]
 CORE = ["tests/guard", "tests/properties", "tests/chains", "tests/plugin"]

@@ -287,4 +287,4 @@ def test_looking_for_an_adapter_imports_no_framework(tmp_path):
         "import sys; from hopguard.adapters._kit.registry import adapters; n = len([*adapters()]);"
         "print(n, {'celery', 'httpx', 'agents', 'langgraph', 'crewai'} & set(sys.modules))"
     )
-    assert run_command([sys.executable, "-c", code], tmp_path) == "12 set()\n"
+    assert run_command([sys.executable, "-c", code], tmp_path) == "13 set()\n"

@@ -36,6 +36,7 @@ FRAMEWORKS = {
     "google.adk": "google_adk",
     "crewai": "crewai",
     "pydantic_ai": "pydantic_ai",
+    "strands": "strands",
 }
 # The same for other libraries, each with the function of `hooks` that attaches to it.
 _LIBRARIES = {
@@ -49,12 +50,15 @@ _LIBRARIES = {
 # An adapter imports much of its framework, so it must wait until none of these is half loaded.
 _PACKAGES = (
     *("agents.", "langgraph.", "langchain.", "agent_framework.", "praisonaiagents."),
-    *("google.adk.", "crewai.", "pydantic_ai."),
+    *("google.adk.", "crewai.", "pydantic_ai.", "strands."),
     *("hopguard.", "uvicorn.", "celery.", "httpx.", "httpx2."),
     "opentelemetry.instrumentation.auto_instrumentation.",
 )
 # An app may have a package of its own under these names. It won't have all of these files.
-_SIGNS = {"agents": ("run.py", "run_context.py", "guardrail.py", "model_settings.py")}
+_SIGNS = {
+    "agents": ("run.py", "run_context.py", "guardrail.py", "model_settings.py"),
+    "strands": ("event_loop", "hooks", "tools"),
+}
 
 
 class ImportWatcher:

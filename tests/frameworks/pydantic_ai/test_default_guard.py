@@ -27,7 +27,11 @@ def test_a_hand_off_to_an_agent_that_has_yet_to_run_is_not_taken_for_a_tool(hops
     async def hand_off_to_billing() -> str:
         return (await billing.run("Refund it.")).output
 
-    agent(world, "boss", output_type=[str, hand_off_to_billing]).run_sync(REQUEST)
+    agent(
+        world,
+        "boss",
+        output_type=[str, pydantic_ai.ToolOutput(hand_off_to_billing, name="hand_off_to_billing")],
+    ).run_sync(REQUEST)
     assert [hop.receiver for hop in hops] == ["billing"]
 
 

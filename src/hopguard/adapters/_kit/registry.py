@@ -17,7 +17,7 @@ T = TypeVar("T")
 # last, since an app's own package may well be called "agents" too.
 _SHIPPED = (
     *("langgraph", "agent_framework", "praisonai", "google_adk", "crewai", "pydantic_ai"),
-    *("a2a", "mcp", "httpx", "celery", "asgi", "openai_agents"),
+    *("strands", "a2a", "mcp", "httpx", "celery", "asgi", "openai_agents"),
 )
 ENTRY_POINTS = "hopguard.adapters"
 

@@ -44,6 +44,7 @@ def _frames() -> GuardFrames:
 
 
 class PydanticRunState:
+    run: Run
     reader: PromptReader
     output_type: Any
 
