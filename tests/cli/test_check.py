@@ -64,6 +64,13 @@ def test_mermaid_is_alone_on_standard_output(app, command):
     assert "'nobody'" in result.err
 
 
+@pytest.mark.parametrize(("senders", "warns"), [(499, False), (500, True)])
+def test_a_chart_past_mermaids_limit_gets_a_warning(app, command, senders, warns):
+    app(SOUND + f"for n in range({senders}): guard.declare(f'w{{n}}', hands_to=['end'])")
+    result = command("check", "checked_app", "--mermaid")
+    assert (result.out.count("-->"), "maxEdges" in result.err) == (senders + 1, warns)
+
+
 def test_a_file_inside_a_package(tmp_path, command):
     package = tmp_path / "checked_package"
     package.mkdir()

@@ -1,11 +1,12 @@
 """`hopguard report` on corrections, last answers, loops, budgets and fan-outs."""
 
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
 from opentelemetry.exporter.otlp.json.file.trace_exporter import FileSpanExporter
 
-from hopguard import Budget
+from hopguard import Budget, Guard
 from tests.chains.shop import fan_out, shop
 from tests.chains.team import provider_for, team
 
@@ -127,3 +128,77 @@ def test_old_traces_get_outcomes_and_no_made_up_costs(provider, file, report, pr
     assert "used" not in printed(OLD)
     team(provider)("read")
     assert "No figures for 2 requests from an older hopguard." in printed(OLD, file)
+
+
+def test_the_tools_that_each_agent_called(provider, file, report, printed):
+    ask = team(provider)
+    for text in ("read", "b read", "b read", "b erase"):
+        ask(text)
+    guard = Guard(name="desk", max_hops=1, tracer_provider=provider)
+    divide = guard.tool(lambda number: 1 / number, name="divide")
+    with guard.request("Divide."), suppress(ZeroDivisionError):
+        divide(2), divide(1), divide(0)
+    assert [tuple(use.values()) for use in report(file)["tools"]] == [
+        ("", "divide", 3, 1, 3, 0, 1),
+        ("b", "read", 2, 2, 1, 0, 0),
+        ("a", "read", 1, 1, 1, 0, 0),
+        ("b", "erase", 1, 1, 1, 1, 0),
+    ]
+    assert "(no agent) divide 3 1 3 0 1 a read 1 1 1 0 0 b read 2 2 1 0 0 b erase" in printed(file)
+
+
+def test_tools_are_not_guessed_from_traces_with_only_handoffs(provider, file, report, printed):
+    team(provider, spans="handoffs")("erase")
+    assert report(file)["tools"] == []
+    assert "called in these requests are not listed" in printed(file)
+
+
+def test_the_costliest_requests(serve, file, report, printed):
+    serve("1", "1 " * 20, *["1 2"] * 3, "1 2 3", mode="observe")
+    ids = [chain["trace_id"] for chain in report(file)["chains"]]
+    table = printed(file).partition("Costliest requests")[2]
+    assert f"tokens {ids[1]} tool_loop 20 20 2,000 {ids[5]} none 3 3 300" in table
+    assert [trace in table for trace in ids] == [False] + [True] * 5
+
+
+def review(provider, rounds, joined=False):
+    """One web request whose own code passes a draft between a writer and a critic."""
+    guard = Guard(max_hops=9, mode="observe", tracer_provider=provider)
+    for name in ("writer", "critic"):
+        guard.agent(lambda task: "Done.", name=name)
+    with (
+        provider.get_tracer("web").start_as_current_span("POST /"),
+        guard.request("Write.") if joined else nullcontext(),
+    ):
+        for name in ("writer", "critic") * rounds:
+            guard.run(name, "Write.")
+
+
+def test_many_one_agent_requests_in_a_trace_get_advice(provider, file, report, printed):
+    for rounds in (2, 1, 3):
+        review(provider, rounds)
+    agents = {"critic": 5, "writer": 5}
+    assert report(file)["unjoined"] == {"traces": 2, "most_in_one_trace": 6, "agents": agents}
+    assert "In 2 traces, up to 6 requests each ran a single agent." in printed(file)
+    assert printed(file).count("with guard.request(user_text):") == 1
+    assert "max_hops=" not in printed(file)
+
+
+def test_joining_them_gives_a_limit(provider, file, report, printed):
+    review(provider, 2, joined=True)
+    assert (report(file)["unjoined"]["traces"], report(file)["advice"]["max_hops"]) == (0, 3)
+    assert "guard.request" not in printed(file)
+
+
+@pytest.mark.parametrize(
+    ("requests", "limit"), [(["done"] * 4, None), (["done", "b a b done"], 3), (["b crash"], None)]
+)
+def test_a_limit_of_0_is_never_advised(provider, file, report, printed, requests, limit):
+    ask = team(provider)
+    for text in ["done", *requests]:
+        ask(text)
+    found = report(file)
+    assert list(found["advice"].values())[:3] == [limit, limit, None]
+    assert found["unjoined"]["traces"] == 0  # each request had a trace of its own
+    assert "max_hops=0" not in printed(file)
+    assert ("No healthy request made a hop" in printed(file)) == (limit is None)

@@ -46,7 +46,7 @@ def store(mode):
 def shared(found):
     for item in (*found["chains"], *found["violations"]):
         item.update(trace_id=None, start_unix_nano=None)
-    return found | dict.fromkeys(["would_add", "would_add_unknown", "handoffs_only"])
+    return found | dict.fromkeys(["would_add", "would_add_unknown", "handoffs_only", "tools"])
 
 
 @pytest.mark.parametrize("mode", ["enforce", "observe"])

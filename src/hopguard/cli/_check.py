@@ -15,6 +15,7 @@ from types import ModuleType
 
 from hopguard import Guard
 from hopguard.cli._errors import CommandError
+from hopguard.cli._mermaid import fits, label
 from hopguard.core.constraints import matches
 from hopguard.telemetry._chains.drawing import counted, printable
 
@@ -39,7 +40,13 @@ def run(args: argparse.Namespace) -> int:
     findings = guard.check(tools=tools)
     agents, routes = guard._config.policy.names(), guard.routes()
     if args.mermaid:
-        print(*_mermaid(agents, routes, guard._config.fallback), sep="\n")
+        chart = "\n".join(_mermaid(agents, routes, guard._config.fallback))
+        print(chart)
+        if not fits(chart, len(routes)):
+            print(
+                "To draw a chart this big, raise Mermaid's maxEdges and maxTextSize.",
+                file=sys.stderr,
+            )
 
     out = sys.stderr if args.mermaid else sys.stdout
     for finding in findings:
@@ -115,14 +122,9 @@ def _whereabouts(error: BaseException) -> str:
 def _mermaid(
     agents: list[str], routes: list[tuple[str, str]], fallback: str | None
 ) -> Iterator[str]:
-    # Names go only into labels: as an ID, one such as "end" would be read as a keyword.
     ids = {name: f"a{number}" for number, name in enumerate(agents)}
     yield "flowchart LR"
     for name, id_ in ids.items():
-        yield f'    {id_}["{_label(name)}{" (fallback)" if name == fallback else ""}"]'
+        yield f'    {id_}["{label(name)}{" (fallback)" if name == fallback else ""}"]'
     for sender, receiver in routes:
         yield f"    {ids[sender]} --> {ids[receiver]}"
-
-
-def _label(name: str) -> str:
-    return "".join(c if c.isalnum() or c in " _-." else f"#{ord(c)};" for c in name)

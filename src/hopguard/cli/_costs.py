@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from hopguard.cli._medians import median_high
 from hopguard.telemetry._chains.chain import Chain, Consumption
 
+COSTLIEST = 5
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -19,6 +21,13 @@ class Cost:
     max: dict[str, int]
 
 
+@dataclass(frozen=True)
+class RequestCost:
+    trace_id: str
+    limit: str  # the first one that it ran into, if any
+    spent: Consumption
+
+
 class CostTally:
     """Leaves out the requests of an older hopguard, which counted nothing."""
 
@@ -26,12 +35,16 @@ class CostTally:
         self._amounts: dict[str, dict[str, Counter[int]]] = defaultdict(
             lambda: {name: Counter() for name in Consumption._fields}
         )
+        self.costliest: list[RequestCost] = []  # the costliest first
 
     def add(self, chain: Chain) -> None:
         if chain.request and chain.request.spent is not None:
             columns = self._amounts[chain.limit_hit].values()
             for column, amount in zip(columns, chain.request.spent, strict=True):
                 column[amount] += 1
+            if any(chain.request.spent):
+                one = RequestCost(chain.trace_id, chain.limit_hit, chain.request.spent)
+                self.costliest = sorted([*self.costliest, one], key=_rank)[:COSTLIEST]
 
     def result(self) -> list[Cost]:
         return [
@@ -43,3 +56,7 @@ class CostTally:
             )
             for limit, columns in sorted(self._amounts.items())
         ]
+
+
+def _rank(one: RequestCost) -> tuple[int, int, int, str]:
+    return -one.spent.tokens, -one.spent.model_calls, -one.spent.tool_calls, one.trace_id

@@ -10,7 +10,6 @@ import sqlite3
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
 from textwrap import indent
@@ -21,6 +20,7 @@ from hopguard.cli._archive import Archive
 from hopguard.cli._errors import CommandError
 from hopguard.cli._formats import read_spans
 from hopguard.cli._jaeger import Jaeger
+from hopguard.cli._markdown import print_markdown
 from hopguard.cli._summary import Summary, SummaryTally, is_healthy
 from hopguard.cli._tables import print_report
 from hopguard.telemetry._chains.chain import Chain, Span
@@ -38,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a Jaeger URL; a Jaeger, Tempo or OTLP JSON file, which may be gzipped; "
         "or - for standard input",
     )
-    add("--json", action="store_true", help="print everything as JSON")
+    form = parser.add_mutually_exclusive_group().add_argument
+    form("--json", action="store_true", help="print everything as JSON")
+    form("--markdown", action="store_true", help="print a page with a graph, for a pull request")
     add("--guard", metavar="NAME", help="only this guard's requests")
     add("--chains", type=_count, default=5, metavar="N", help="chains to draw (default: 5)")
     add = parser.add_argument_group("for a Jaeger URL").add_argument
@@ -85,6 +87,8 @@ def _report(args: argparse.Namespace, archive: Archive) -> None:
     summaries = [tallies[guard].result() for guard in guards]
     if args.json:
         sys.stdout.writelines(_as_json(summaries, archive, notes))
+    elif args.markdown:
+        print_markdown(summaries, archive, notes, args.chains)
     else:
         print_report(console(), summaries, archive, notes, args.chains)
 
@@ -104,7 +108,7 @@ def _as_json(summaries: list[Summary], archive: Archive, notes: list[str]) -> It
     """In pieces, since there may be millions of chains. Each of those takes one line."""
     yield '{\n  "guards": ['
     for number, summary in enumerate(summaries):
-        figures = json.dumps(asdict(summary), indent=2).removesuffix("\n}")
+        figures = json.dumps(summary.figures(), indent=2).removesuffix("\n}")
         yield ("," if number else "") + indent(f'\n{figures},\n  "chains": [', "    ")
         for count, listing in enumerate(archive.listings(summary.guard)):
             yield f"{',' if count else ''}\n        {listing}"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TypeVar
 
 from hopguard.cli._additions import Additions, AdditionTally
-from hopguard.cli._costs import Cost, CostTally
+from hopguard.cli._costs import Cost, CostTally, RequestCost
 from hopguard.cli._observed import StopTally, WouldStop
+from hopguard.cli._tool_use import ToolUse, ToolUseTally
+from hopguard.cli._unjoined import Unjoined, UnjoinedTally
 from hopguard.telemetry._chains.chain import GUARD_ERRORS, TOOL_RULES, Chain, Step
 
 K = TypeVar("K")
@@ -19,6 +21,15 @@ _ViolationKey = tuple[str, str, str, str, tuple[str, ...], str]
 class Edge:
     sender: str
     receiver: str
+    count: int
+
+
+@dataclass(frozen=True)
+class RefusedEdge:
+    sender: str
+    receiver: str
+    rule: str
+    observed: bool  # the hop was made all the same, so it is among the edges too
     count: int
 
 
@@ -43,7 +54,11 @@ class Spread:
 
 @dataclass(frozen=True)
 class Advice:
-    """The smallest limits that would have stopped no healthy request; None if there was none."""
+    """The smallest limits that would have stopped no healthy request.
+
+    A limit is None if no healthy request made a hop. It is never 0, which would refuse every
+    handoff because a sample happened to have none.
+    """
 
     max_hops: int | None
     max_total_hops: int | None
@@ -68,6 +83,15 @@ class Summary:
     costs: list[Cost]
     separate: dict[str, int]  # runs that didn't join the request around them, by first agent
     handoffs_only: int  # requests traced under spans="handoffs"
+    first_agents: dict[str, int]
+    refused_edges: list[RefusedEdge]
+    tools: list[ToolUse]
+    unjoined: Unjoined
+    costliest: list[RequestCost]
+
+    def figures(self) -> dict[str, object]:
+        """For JSON, which lists what every request used, and so needs no `costliest`."""
+        return {name: value for name, value in asdict(self).items() if name != "costliest"}
 
 
 def is_healthy(chain: Chain) -> bool:
@@ -112,7 +136,7 @@ def repeats(chain: Chain) -> bool:
 
 
 class SummaryTally:
-    """Sums up one guard's chains, in any order, and keeps none of them."""
+    """Sums up one guard's chains, given trace by trace, and keeps none of them."""
 
     def __init__(self, guard: str) -> None:
         self._guard = guard
@@ -127,6 +151,10 @@ class SummaryTally:
         self._additions = AdditionTally()
         self._stops = StopTally()
         self._costs = CostTally()
+        self._first_agents: Counter[str] = Counter()
+        self._refused: Counter[tuple[str, str, str, bool]] = Counter()
+        self._tools = ToolUseTally()
+        self._unjoined = UnjoinedTally()
 
     def add(self, chain: Chain) -> None:
         self._outcomes[chain.outcome] += 1
@@ -135,6 +163,8 @@ class SummaryTally:
             self._handoffs_only += request.handoffs_only
             if request.separate and chain.first_agent:
                 self._separate[chain.first_agent] += 1
+        if first := chain.first_agent:
+            self._first_agents[first] += 1
         taken = (step for step in chain.steps("handoff") if not step.refused and not step.failed)
         self._edges.update((step.agent, step.name) for step in taken)
         for step in chain.violations:
@@ -144,7 +174,10 @@ class SummaryTally:
             self._violations[key] += 1
             seen = chain.start, chain.trace_id
             self._latest[key] = max(seen, self._latest.get(key, seen))
-        for part in (self._advice, self._additions, self._stops, self._costs):
+            if step.kind == "handoff":
+                self._refused[step.agent, step.name, step.violation, not step.refused] += 1
+        parts = self._advice, self._additions, self._stops, self._costs, self._tools, self._unjoined
+        for part in parts:
             part.add(chain)
 
     def result(self) -> Summary:
@@ -170,6 +203,11 @@ class SummaryTally:
             costs=self._costs.result(),
             separate=dict(_commonest(self._separate)),
             handoffs_only=self._handoffs_only,
+            first_agents=dict(_commonest(self._first_agents)),
+            refused_edges=[RefusedEdge(*edge, count) for edge, count in _commonest(self._refused)],
+            tools=self._tools.result(),
+            unjoined=self._unjoined.result(),
+            costliest=self._costs.costliest,
         )
 
 
@@ -199,9 +237,9 @@ class _AdviceTally:
 
     def result(self) -> Advice:
         return Advice(
-            max_hops=max(self._depths, default=None),
-            max_total_hops=max(self._totals, default=None),
-            max_hops_without_repeats=max(self._straight, default=None),
+            max_hops=max(self._depths, default=0) or None,
+            max_total_hops=max(self._totals, default=0) or None,
+            max_hops_without_repeats=max(self._straight, default=0) or None,
             cut_short=self._cut_short,
             finished_loops=self._finished_loops,
         )

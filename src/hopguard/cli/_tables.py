@@ -12,8 +12,11 @@ from rich.text import Text
 
 from hopguard.cli._additions import Additions
 from hopguard.cli._archive import Archive
+from hopguard.cli._costs import RequestCost
 from hopguard.cli._observed import WouldStop
 from hopguard.cli._summary import Summary
+from hopguard.cli._tool_use import ToolUse
+from hopguard.cli._unjoined import Unjoined
 from hopguard.core.corrections import ANSWERABLE
 from hopguard.telemetry._chains.drawing import LONGEST_TEXT, counted, draw, printable, show, shown
 
@@ -21,6 +24,7 @@ MOST_ROWS = 15
 BAR_WIDTH = 40
 STEPS_AT_EACH_END = 12
 _CORRECTABLE = (*ANSWERABLE, "unknown_receiver", "route_refused", "invalid_input")
+_JOIN = "  with guard.request(user_text):"
 
 
 def print_report(
@@ -29,20 +33,9 @@ def print_report(
     for number, summary in enumerate(summaries):
         if number:
             out.print()
-        out.print(_headline(summary))
-        sections = {
-            "Chains": _chains(archive, summary.guard, most_chains),
-            "Busiest edges": _edges(summary),
-            "Violations": _violations(summary),
-            "Hops per request, as max_hops counts them": _spread(summary),
-            "Limit": _advice(summary),
-            "Runs that became separate requests": _separate(summary.separate),
-            "What one request used: median (max)": _costs(summary),
-            "What enforcing would stop": _stops(summary.would_stop),
-            "What enforcing would add to prompts": _additions(summary.would_add or []),
-            "What these traces can't tell": _unknowns(summary),
-        }
-        for title, section in sections.items():
+        out.print(shown(f"Guard {summary.guard}: {totals(summary)}", "bold"))
+        chains = drawings(archive, summary.guard, most_chains)
+        for title, section in {"Chains": chains, **sections(summary)}.items():
             if parts := list(section):
                 out.print()
                 out.print(title, style="bold underline")
@@ -51,14 +44,36 @@ def print_report(
         out.print(shown(note, "yellow"))
 
 
-def _headline(summary: Summary) -> Text:
+def sections(summary: Summary) -> dict[str, Iterator[RenderableType]]:
+    """Each heading, and its tables and sentences.
+
+    The Markdown page is made from these too. So put a name from a trace only in a table's cell,
+    as `shown(name)`, or on a line that is marked `no_wrap`: there it becomes code.
+    """
+    return {
+        "Busiest edges": _edges(summary),
+        "Violations": _violations(summary),
+        "Hops per request, as max_hops counts them": _spread(summary),
+        "Limit": _advice(summary),
+        "Many one-agent requests in one trace": _unjoined(summary.unjoined),
+        "Runs that became separate requests": _separate(summary.separate),
+        "Tools that each agent called": _tools(summary.tools),
+        "What one request used: median (max)": _costs(summary),
+        "Costliest requests": _costliest(summary.costliest),
+        "What enforcing would stop": _stops(summary.would_stop),
+        "What enforcing would add to prompts": _additions(summary.would_add or []),
+        "What these traces can't tell": _unknowns(summary),
+    }
+
+
+def totals(summary: Summary) -> str:
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in summary.outcomes.items())
     outcomes = outcomes.replace("last_answer", "stopped with a last answer")
     total = counted(sum(summary.outcomes.values()), "chain")
-    return shown(f"Guard {summary.guard}: {total} ({outcomes})", "bold")
+    return f"{total} ({outcomes})"
 
 
-def _chains(archive: Archive, guard: str, most: int) -> Iterator[RenderableType]:
+def drawings(archive: Archive, guard: str, most: int) -> Iterator[RenderableType]:
     """Draws each shape once: those with a violation first, then the commonest."""
     shapes = archive.count_shapes(guard)
     for number, (alike, latest) in enumerate(islice(archive.shapes(guard), min(most, shapes))):
@@ -127,8 +142,15 @@ def _length(count: int, scale: float) -> int:
 
 def _advice(summary: Summary) -> Iterator[Text]:
     advice = summary.advice
-    if advice.max_hops is None:
+    if not summary.healthy:
         yield Text("No healthy request was read, so there is no max_hops to suggest.")
+    elif advice.max_hops is None:
+        yield Text("No healthy request made a hop, so there is no max_hops to suggest.")
+        if not (
+            summary.edges or summary.refused_edges or summary.unjoined.traces or summary.separate
+        ):
+            yield Text("If your code runs several agents for one message, run them all inside:")
+            yield Text(_JOIN, no_wrap=True)
     else:
         yield Text.assemble(
             (f"max_hops={advice.max_hops}", "bold green"),
@@ -153,19 +175,60 @@ def _advice(summary: Summary) -> Iterator[Text]:
         )
 
 
+def _by_agent(counts: dict[str, int], heading: str) -> Iterator[RenderableType]:
+    table = _table(count=True, **{heading: False})
+    for agent, count in list(counts.items())[:MOST_ROWS]:
+        table.add_row(f"{count:,}", shown(agent))
+    yield table
+    yield from _rest(len(counts))
+
+
+def _unjoined(found: Unjoined) -> Iterator[RenderableType]:
+    if not found.traces:
+        return
+    yield from _by_agent(found.agents, "agent")
+    yield Text(
+        f"In {counted(found.traces, 'trace')}, up to {found.most_in_one_trace:,} requests each ran "
+        "a single agent. If your code passes one user's work from agent to agent, the guard sees "
+        "none of those hops, and no limit can stop a loop among them. To join them, put this "
+        "around that code, and observe again before you choose max_hops:"
+    )
+    yield Text(_JOIN, no_wrap=True)
+
+
 def _separate(firsts: dict[str, int]) -> Iterator[RenderableType]:
     if not firsts:
         return
-    table = _table(count=True, **{"first agent": False})
-    for agent, count in list(firsts.items())[:MOST_ROWS]:
-        table.add_row(f"{count:,}", shown(agent))
-    yield table
-    yield from _rest(len(firsts))
+    yield from _by_agent(firsts, "first agent")
     yield Text(
         "These runs began inside a request, but in another task or thread and with other text. "
         "So each got its own hop counts, and none got the user's words. If they work for the same "
         "user, put @guard.agent on the function that starts them, to make them one chain."
     )
+
+
+def _tools(uses: list[ToolUse]) -> Iterator[RenderableType]:
+    if not uses:
+        return
+    numbers = "calls", "requests", "most in one", "blocked", "failed"
+    table = _table(agent=False, tool=False, **dict.fromkeys(numbers, True))
+    for use in sorted(uses[:MOST_ROWS], key=lambda use: use.agent):
+        figures = use.calls, use.requests, use.most_in_one_request, use.blocked, use.failed
+        agent = shown(use.agent) if use.agent else "(no agent)"
+        table.add_row(agent, shown(use.tool), *(f"{figure:,}" for figure in figures))
+    yield table
+    yield from _rest(len(uses))
+
+
+def _costliest(requests: list[RequestCost]) -> Iterator[Table]:
+    if not requests:
+        return
+    numbers = "model calls", "tool calls", "tokens"
+    table = _table(trace=False, **{"limit hit": False}, **dict.fromkeys(numbers, True))
+    for one in requests:
+        figures = (f"{amount:,}" for amount in one.spent)
+        table.add_row(shown(one.trace_id), one.limit or "none", *figures)
+    yield table
 
 
 def _costs(summary: Summary) -> Iterator[RenderableType]:
@@ -213,7 +276,8 @@ def _additions(agents: list[Additions]) -> Iterator[RenderableType]:
         )
     if lacking := [one.agent for one in agents if one.unmeasured_missing]:
         yield Text("In those runs, these agents lacked the user's words, and so may get them:")
-        yield from (shown(f"  {agent}", "yellow") for agent in lacking[:MOST_ROWS])
+        for agent in lacking[:MOST_ROWS]:
+            yield Text.assemble("  ", shown(agent, "yellow"), no_wrap=True)
         yield from _rest(len(lacking))
 
 
@@ -222,7 +286,8 @@ def _unknowns(summary: Summary) -> Iterator[Text]:
         yield Text(
             f'Under spans="handoffs" ({counted(summary.handoffs_only, "request")}), an agent or a '
             "tool has a span only if it broke a rule. The others are not drawn, and an error that "
-            "your app caught inside the request is not seen."
+            "your app caught inside the request is not seen. The tools that each agent called in "
+            "these requests are not listed."
         )
     if summary.would_add_unknown:
         yield Text(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import IO
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.text import Text
 from rich.tree import Tree
 
@@ -88,8 +88,13 @@ def draw(chain: Chain, *, ends: int | None = None) -> Tree:
 
 def draw_text(chain: Chain) -> str:
     """The drawing with no colour, for an assertion's message."""
+    return plain_text(draw(chain))
+
+
+def plain_text(*parts: RenderableType) -> str:
+    """The parts as a terminal of 100 columns with no colour would show them."""
     out = io.StringIO()
-    Console(file=out, width=100, color_system=None, force_jupyter=False).print(draw(chain))
+    Console(file=out, width=100, color_system=None, force_jupyter=False).print(Group(*parts))
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
 
 
