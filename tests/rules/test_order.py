@@ -6,6 +6,9 @@ from contextlib import suppress
 import pytest
 
 from hopguard import Guard, ToolBlocked
+from hopguard.adapters import Run
+from hopguard.adapters.formats import OPENAI_CHAT
+from hopguard.core import gate
 from tests.guard.styles import every_style, finished, tools
 from tests.watching import TEXT, relays
 
@@ -100,3 +103,23 @@ def test_of_two_calls_side_by_side_only_one_is_the_first():
 
     asyncio.run(main())
     assert ran == ["pay"]
+
+
+def test_a_tool_that_starts_while_the_condition_is_read_still_counts(guard, monkeypatch):
+    """A model asks for both in one turn, and the framework gives each call a thread."""
+    run, holds = Run(guard, TEXT), gate.holds
+
+    def body():
+        agent = run.start_agent("clerk")
+        agent.before_model([], OPENAI_CHAT)
+        agent.after_model("", ["fetch", "mail"], None)
+
+        def as_fetch_starts(condition, variables):
+            agent.call_tool("fetch", {}).end()
+            return holds(condition, variables)
+
+        monkeypatch.setattr(gate, "holds", as_fetch_starts)
+        with pytest.raises(ToolBlocked, match="LEAK"):
+            agent.call_tool("mail", {})
+
+    run.call(body)
