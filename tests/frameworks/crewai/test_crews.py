@@ -233,7 +233,7 @@ def test_a_second_guard_is_refused():
 
 def test_other_objects_are_refused():
     crew = driver.team(handoff()).crew
-    for wrong in (crew.agents[0], crew.tasks[0], crewai.Crew, [crew], crewai.Flow()):
+    for wrong in (crew.agents[0], crew.tasks[0], crewai.Crew, [crew], [crewai.Flow()]):
         with pytest.raises(ConfigurationError, match="instrument a Crew"):
             hopguard.instrument(wrong, make_guard())
 

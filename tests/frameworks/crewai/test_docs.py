@@ -16,3 +16,8 @@ def test_the_page(tmp_path):
     assert run_page(PAGE, tmp_path)
     for reason in driver.gaps.values():
         assert reason in read(PAGE)
+
+
+def test_the_flow_example(tmp_path):
+    printed = run([sys.executable, str(ROOT / "examples/frameworks/crewai_flow.py")], tmp_path)
+    assert "Stopped after 6 model calls: writer > critic > writer" in printed

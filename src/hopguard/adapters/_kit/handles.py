@@ -90,6 +90,16 @@ class Run:
         self._open = self._holds_text = False
         outer = self._entry.outer
         self._caller = outer.locator if outer and self._entry.position else None
+        self._whole: Run | None = None  # the run that this one is a part of
+
+    def part(self) -> Run:
+        """Return a run that joins this one's request, though it is made in another task or thread.
+
+        It is for an app that runs other apps as its steps. Call it while this run `is_current`.
+        """
+        part = Run(self.guard, self._request.ledger.words.request.original)
+        part._whole, part._caller = self, self._caller
+        return part
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Open the run, call ``fn`` inside it, and close it when ``fn`` has finished.
@@ -164,6 +174,8 @@ class Run:
             tripped = self._request.ledger.tripped is not None
             for agent in self.agents[::-1]:
                 agent.end(None if tripped else error)
+            if self._whole is not None and self._last is not None:
+                self._whole._last = self._last
             try:
                 self._entry.finish(error, self._last)
             finally:
@@ -410,7 +422,7 @@ class Run:
             turn = request.ledger.carry_on(same, position, same.repeats, same.own)
             active = ActiveAgent(request, turn, parent, span)
         else:
-            call.resumes = self._resume is not None  # paused in another process
+            call.resumes = (self._whole or self)._resume is not None  # paused in another process
             active = start_agent(request, name, position, call, parent, span)
         if position.branch.within is branch.within:
             self._last = active.turn

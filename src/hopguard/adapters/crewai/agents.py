@@ -10,7 +10,7 @@ from crewai.events import AgentExecutionErrorEvent, crewai_event_bus
 from crewai.hooks import HookAborted
 from crewai.utilities.agent_utils import is_inside_event_loop
 
-from hopguard.adapters import AgentRun, PatchedCall, Run
+from hopguard.adapters import AgentRun, PatchedCall, Run, holding
 from hopguard.adapters.crewai.caches import watch_cache
 from hopguard.adapters.crewai.descriptions import description_of
 from hopguard.adapters.crewai.models import watch_model
@@ -18,11 +18,15 @@ from hopguard.adapters.crewai.results import watch_results
 from hopguard.adapters.crewai.slips import watch_arguments
 from hopguard.adapters.crewai.state import (
     FRAMES,
+    JUDGING,
     CrewAgentState,
     CrewFrame,
     CrewRunState,
+    guard_of,
+    guard_outside_crews,
     is_correction,
     name_of,
+    new_state,
     where,
 )
 from hopguard.adapters.crewai.tools import gating
@@ -38,10 +42,16 @@ def report_abort(call: PatchedCall, _: object) -> Any:
     return call.proceed()
 
 
-def invoke(call: PatchedCall, _: object) -> Any:
+def judge(call: PatchedCall) -> Any:
+    """Run a guardrail."""
+    with holding(JUDGING, guard_of(None)):
+        return call.proceed()
+
+
+def invoke(call: PatchedCall) -> Any:
     here, executor = where(), call.instance
     # In an event loop, `invoke` only returns `invoke_async(...)`.
-    if here is None or is_inside_event_loop() or _is_helper(here, executor):
+    if is_inside_event_loop() or _is_helper(here, executor):
         return call.proceed()
 
     def act(here: CrewFrame) -> Any:
@@ -57,13 +67,14 @@ def invoke(call: PatchedCall, _: object) -> Any:
         with state.running():
             return act(CrewFrame(state))
 
-    own = _own_run(here)
-    return act(here) if own is None else own.run.call(act_alone, own)
+    if own := _own_run(here):
+        return own.run.call(act_alone, own)
+    return act(here) if here else call.proceed()
 
 
-def invoke_async(call: PatchedCall, _: object) -> Any:
+def invoke_async(call: PatchedCall) -> Any:
     here, executor = where(), call.instance
-    if here is None or _is_helper(here, executor):
+    if _is_helper(here, executor):
         return call.proceed()
 
     async def act(here: CrewFrame) -> Any:
@@ -80,29 +91,41 @@ def invoke_async(call: PatchedCall, _: object) -> Any:
         with state.running():
             return await act(CrewFrame(state))
 
-    own = _own_run(here)
-    return act(here) if own is None else own.run.call(act_alone, own)
+    if own := _own_run(here):
+        return own.run.call(act_alone, own)
+    return act(here) if here else call.proceed()
 
 
 def _answered(seat: CrewAgentState, result: Any) -> Any:
     if isinstance(text := result.get("output"), str):
+        seat.answer = text
         seat.handle.answered(text)
     return result
 
 
-def _own_run(here: CrewFrame) -> CrewRunState | None:
-    """If a tool has opened a request, an agent that it kicks off belongs to that request."""
+def _own_run(here: CrewFrame | None) -> CrewRunState | None:
+    """Return a run for an agent that has none, as under ``Task.execute_sync`` in a Flow.
+
+    And if a tool has opened a request, an agent that it kicks off belongs to that request.
+    """
+    if here is None:
+        guard = guard_outside_crews()
+        return None if guard is None else new_state(guard)
     state = here.state
     if here.tool is None or state.over or state.run.is_current():
         return None
     return CrewRunState(Run(state.run.guard, ""))
 
 
-def _is_helper(here: CrewFrame, executor: Any) -> bool:
+def _is_helper(here: CrewFrame | None, executor: Any) -> bool:
     """CrewAI's planner and guardrails are agents with no tools, and nobody hands them control."""
-    called = here.seat or here.tool
-    is_step = any(task is executor.task for task in here.state.tasks)
-    return not (called or is_step or executor.tools)
+    if executor.tools:
+        return False
+    if (judged := JUDGING.get()) is not None and judged is guard_of(None):
+        return True
+    if here is None or here.seat or here.tool or here.state.crew is None:
+        return False
+    return not any(task is executor.task for task in here.state.tasks)
 
 
 def _waiting(here: CrewFrame, executor: Any) -> CrewAgentState | None:
@@ -112,24 +135,36 @@ def _waiting(here: CrewFrame, executor: Any) -> CrewAgentState | None:
 def _how(here: CrewFrame, executor: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments of `start_agent`."""
     state, task = here.state, executor.task
-    text = inputs["input"] if task is None else description_of(task)
+    caller = here.tool or (here.seat and here.seat.handle)
+    message = inputs["input"] if caller else state.message or inputs["input"]
+    text = message if task is None else description_of(task)
     how = {"name": name_of(executor.agent), "task": text, "request": text}
-    if caller := here.tool or (here.seat and here.seat.handle):
-        return {**how, "under": caller, "said": inputs["input"]}
+    judging = JUDGING.get() is state.run.guard
+    if caller:
+        return {**how, "under": caller, "said": inputs["input"], "fixed": judging}
     if task is not None:
         state.old_outputs.setdefault(id(task), task.output)
     later, state.started = state.started, True
+    # A fixed step back to an agent on the path is free, so no limit on hops would end a loop.
+    fixed = judging or not (state.in_flow and state.in_flow.looping)
     if later:
-        return {**how, "after": _step_before(state, task), "fixed": True}
+        return {**how, "after": _step_before(state, task), "fixed": fixed}
     # If a tool kicked this crew off, its tasks are what the tool's agent says.
     said = [step.description for step in state.tasks] or inputs["input"]
-    return {**how, "fixed": state.in_batch, "said": said}
+    if (after := state.after) is not None:
+        # A Flow can pass an answer on in other ways than a task, so a new answer is no repeat.
+        return {**how, "after": after.handle, "fixed": fixed, "said": [said, after.answer]}
+    return {**how, "fixed": state.in_batch or judging, "said": said}
 
 
 def _step_before(state: CrewRunState, task: Any) -> AgentRun | None:
     """Its own last try, or else the latest of the tasks that it has waited for."""
-    before = state.steps.get(id(task))
-    if task is None or before is not None:
+    if state.crew is None and state.last is not None:
+        return state.last.handle
+    if (before := state.steps.get(id(task))) is not None:
+        return before
+    before = state.after.handle if state.after else None
+    if task is None:
         return before
     for earlier in state.tasks:
         if earlier is task:
@@ -143,15 +178,19 @@ def _step_before(state: CrewRunState, task: Any) -> AgentRun | None:
 def _acting(here: CrewFrame, seat: CrewAgentState, executor: Any) -> Iterator[None]:
     state = here.state
     seat.executor, seat.error = executor, None
-    if executor.task is not None and not (here.seat or here.tool):
-        state.steps[id(executor.task)] = seat.handle
+    if not (here.seat or here.tool):
+        if executor.task is not None:
+            state.steps[id(executor.task)] = seat.handle
+        if JUDGING.get() is not state.run.guard:
+            state.last = seat
     try:
         with state.aborting():
             watch_model(executor.llm)
             watch_cache(executor)
             watch_results(executor)
             watch_arguments()
-        with seat.handle.inside(), FRAMES.at(CrewFrame(state, seat)), gating():
+        frame = CrewFrame(state, seat)
+        with seat.handle.inside(), FRAMES.at(frame), holding(JUDGING, None), gating():
             yield
         with state.aborting():
             pass  # a tool's result can be the answer, with no model call left to abort

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,6 @@ from crewai.state.checkpoint_config import apply_checkpoint
 from hopguard import ConfigurationError, Guard
 from hopguard.adapters import (
     PatchedCall,
-    Run,
     arelay,
     cannot_guard,
     copy_marks,
@@ -27,23 +27,37 @@ from hopguard.adapters import (
 )
 from hopguard.adapters.crewai.answers import aanswering, answering, ends_in_text, last_output
 from hopguard.adapters.crewai.descriptions import CHAT_HISTORY, description_of, note_description
+from hopguard.adapters.crewai.flows import attach_flow, is_flow
 from hopguard.adapters.crewai.spec import ADAPTER
-from hopguard.adapters.crewai.state import FRAMES, CrewBatch, CrewFrame, CrewRunState, where
+from hopguard.adapters.crewai.state import (
+    FRAMES,
+    CrewBatch,
+    CrewFrame,
+    CrewRunState,
+    FlowFrame,
+    FlowLine,
+    guard_of,
+    new_state,
+    where,
+)
 
 declare_control_flow(HumanFeedbackPending)  # which pauses the Flow around a crew
 
 
-def attach(crew: Any, guard: Guard) -> Any:
-    """Guard a crew in place, and return it."""
-    if not isinstance(crew, Crew):
-        what = f"the class {crew.__name__}" if isinstance(crew, type) else type(crew).__name__
+def attach(app: Any, guard: Guard) -> Any:
+    """Guard a crew, a Flow or a Flow's class in place, and return it."""
+    if is_flow(app):
+        attach_flow(app, guard)
+    elif isinstance(app, Crew):
+        _check_agents(app, guard)
+        mark(app, guard, what="This Crew")
+    else:
+        what = f"the class {app.__name__}" if isinstance(app, type) else type(app).__name__
         raise ConfigurationError(
-            f"For CrewAI, instrument a Crew, not {what}: crew = hopguard.instrument(crew, guard). "
-            "In a Flow, instrument each crew that it kicks off."
+            f"For CrewAI, instrument a Crew or a Flow, not {what}: "
+            "crew = hopguard.instrument(crew, guard)."
         )
-    _check_agents(crew, guard)
-    mark(crew, guard, what="This Crew")
-    return crew
+    return app
 
 
 def _check_agents(crew: Any, guard: Guard) -> None:
@@ -74,14 +88,18 @@ def copy(call: PatchedCall) -> Any:
 
 
 def kickoff_for_each(call: PatchedCall) -> Any:
-    with FRAMES.at(where() or CrewBatch()):
+    if isinstance(frame := FRAMES.get(), FlowFrame):
+        frame = replace(frame, follows=FlowLine(frame.follows.last))
+    else:
+        frame = where() or CrewBatch()
+    with FRAMES.at(frame):
         return call.proceed()
 
 
 # Not `async def` for any method: a coroutine belongs to the request in which it was called.
 def _kick_off(method: str, call: PatchedCall) -> Any:
     crew, here = call.instance, where()
-    guard = ADAPTER.guard_for(crew, here.state.run.guard if here else None)
+    guard = guard_of(crew)
     # `kickoff_async` and streams call `kickoff` in their turn.
     if guard is None or (here and here.state.crew is crew and not here.state.started):
         return call.proceed()
@@ -94,11 +112,10 @@ def _kick_off(method: str, call: PatchedCall) -> Any:
     for task in crew.tasks:
         note_description(task, description_of(task))
     inputs = _inputs(method, call)
-    earlier = _earlier(inputs)
-    run = Run(guard, "", earlier=earlier)
+    texts = [value for value in inputs.values() if isinstance(value, str)]
+    state = new_state(guard, crew, texts, _earlier(inputs))
+    run = state.run
     run.can_answer(ends_in_text(crew))
-    given = [*(value for value in inputs.values() if isinstance(value, str)), *earlier]
-    state = CrewRunState(run, crew, given, in_batch=isinstance(FRAMES.get(), CrewBatch))
     streams = crew.stream and method != "replay"
     if method in ("kickoff_async", "akickoff"):
         return _astream(call, state) if streams else run.call(_arun, call, state)

@@ -5,6 +5,8 @@ Classes are patched, since CrewAI builds new crews, managers and executors as it
 
 from hopguard.adapters import Adapter, Patch, made_by
 
+_NO_ENCLOSING = "No hook can enclose a whole run, and replace the error that ends it."
+_FLOW_KICKOFF = ("inputs", "input_files", "from_checkpoint", "restore_from_state_id")
 _NO_USAGE = "A call returns no usage, its event comes late, and agents share a model's totals."
 
 # Put on a model's class when an agent first uses it.
@@ -63,9 +65,64 @@ ADAPTER = Adapter(
                 f".runs:{name}",
                 reads=("inputs",) if name == "replay" else ("inputs", "from_checkpoint"),
                 entry=True,
-                why="No hook can enclose a whole run, and replace the error that ends it.",
+                why=_NO_ENCLOSING,
             )
             for name in ("kickoff", "kickoff_async", "akickoff", "replay")
+        ),
+        *(
+            Patch(
+                f"crewai:Agent.{name}",
+                f".lone_agents:{name}",
+                reads=("messages", "response_format"),
+                entry=True,
+                why=_NO_ENCLOSING,
+            )
+            for name in ("kickoff", "kickoff_async")
+        ),
+        Patch(
+            "crewai.lite_agent:LiteAgent.kickoff",
+            ".lone_agents:refuse_lite_agent",
+            entry=True,
+            optional=True,  # it is deprecated
+            why="It has a loop of its own, in which no agent would be seen.",
+        ),
+        *(
+            Patch(
+                f"crewai.flow.runtime:Flow.{name}",
+                f".flows:{name}",
+                reads=_FLOW_KICKOFF if name.startswith("kickoff") else (),
+                entry=True,
+                why=_NO_ENCLOSING,
+            )
+            for name in ("kickoff", "kickoff_async", "resume", "resume_async")
+        ),
+        *(
+            Patch(
+                target,
+                f".flows:{wrapper}",
+                entry=True,
+                why="A stream runs its Flow in a new thread or task, away from the open request.",
+            )
+            for target, wrapper in (
+                ("crewai.flow.runtime:Flow.stream_events", "stream"),
+                ("crewai.flow.runtime:Flow.astream", "astream"),
+                ("crewai:Flow.stream_turn", "stream"),
+            )
+        ),
+        Patch(
+            "crewai.flow.runtime:Flow._execute_method",
+            ".flows:execute_method",
+            reads=("method_name",),
+            why="Step hooks can't enclose a method, to tell its crews from a parallel one's.",
+        ),
+        *(
+            Patch(
+                f"{module}:process_guardrail",
+                ".agents:judge",
+                entry=True,
+                why="A guardrail's events are handled in another thread, and it has no hook.",
+            )
+            for module in ("crewai.task", "crewai.agent.core")
         ),
         Patch(
             "crewai:Crew.kickoff_for_each",
@@ -91,6 +148,7 @@ ADAPTER = Adapter(
                 f"crewai.agent.core:AgentExecutor.{name}",
                 f".agents:{name}",
                 reads=("inputs",),
+                entry=True,
                 why="Step hooks fire for a crew's own tasks, and not for a delegate or "
                 "Agent.kickoff.",
             )

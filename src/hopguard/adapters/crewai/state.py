@@ -5,26 +5,38 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from crewai.hooks import HookAborted
 
-from hopguard import Violation
+from hopguard import Guard, Violation
 from hopguard.adapters import AgentRun, CacheScope, Frames, Run, ToolRun
 from hopguard.adapters.crewai.spec import ADAPTER
 
 
 class CrewRunState:
-    """One kickoff. ``crew`` is ``None`` where a tool kicks off an agent in a run of its own."""
+    """One kickoff. ``crew`` is ``None`` for an agent that runs with no crew."""
 
     def __init__(
-        self, run: Run, crew: Any = None, given: Sequence[str] = (), *, in_batch: bool = False
+        self,
+        run: Run,
+        crew: Any = None,
+        given: Sequence[str] = (),
+        *,
+        in_batch: bool = False,
+        in_flow: FlowFrame | None = None,
+        message: str = "",
     ) -> None:
         self.run = run
         self.crew = crew
         self.given = given  # the texts of its inputs and of the user's earlier turns
         self.in_batch = in_batch
+        self.in_flow = in_flow
+        self.after = in_flow.follows.last if in_flow else None  # whom its first agent follows
+        self.last: CrewAgentState | None = None  # who began the latest of its own steps
+        self.message = message  # what an agent with no crew was asked
         self.started = False
         self.over = False
         self.steps: dict[int, AgentRun] = {}  # who ran each task, by the task's identity
@@ -80,6 +92,8 @@ class CrewRunState:
                 raise
         finally:
             self.over = True
+            if self.in_flow is not None and self.last is not None:
+                self.in_flow.line.last = self.last
         self.check()
 
     def blame(self, error: BaseException | None) -> BaseException | None:
@@ -109,6 +123,7 @@ class CrewAgentState:
     said: dict[tuple[str, ...], CrewDelegation] = field(default_factory=dict)  # in this model turn
     corrections: set[str] = field(default_factory=set)  # the results that we gave in it
     error: BaseException | None = None  # of its last try, since CrewAI retries
+    answer: str = ""
 
 
 @dataclass
@@ -139,7 +154,65 @@ class CrewBatch:
     """The frame inside ``kickoff_for_each``, between its kickoffs."""
 
 
-FRAMES = Frames[CrewFrame | CrewBatch](ADAPTER)
+@dataclass
+class FlowLine:
+    """One line of a Flow's work. Methods that run side by side each have their own."""
+
+    last: CrewAgentState | None = None  # the agent with which its latest kickoff ended
+
+
+@dataclass(frozen=True)
+class FlowFrame:
+    """The frame inside a Flow, between its kickoffs."""
+
+    run: Run
+    flow: Any
+    line: FlowLine
+    follows: FlowLine  # the same, but in a batch, all of whose kickoffs follow what came before it
+    looping: bool = False  # in a method that has run before
+    begun: set[str] | None = None  # the methods so far. None on the way to `kickoff_async`.
+
+
+FRAMES = Frames[CrewFrame | CrewBatch | FlowFrame](ADAPTER)
+
+# The guard of the run whose guardrail this code is in.
+JUDGING: ContextVar[Guard | None] = ContextVar("hopguard.crewai.judging", default=None)
+
+
+def guard_of(app: Any) -> Guard | None:
+    """Return the app's own guard, or else that of the crew or Flow around it, or the default."""
+    frame, here = FRAMES.get(), where()
+    around = frame.run if isinstance(frame, FlowFrame) else here and here.state.run
+    return ADAPTER.guard_for(app, around.guard if around else None)
+
+
+def guard_outside_crews() -> Guard | None:
+    """Return the guard of an agent that starts outside any crew, even an abandoned one."""
+    return None if isinstance(FRAMES.get(), CrewFrame) else guard_of(None)
+
+
+def flow_around(guard: Guard) -> FlowFrame | None:
+    """Return the frame of the Flow whose request a kickoff made here belongs to."""
+    frame = FRAMES.get()
+    if isinstance(frame, FlowFrame) and frame.run.guard is guard and frame.run.is_current():
+        return frame
+    return None
+
+
+def new_state(
+    guard: Guard,
+    crew: Any = None,
+    texts: Sequence[str] = (),
+    earlier: Sequence[str] = (),
+    message: str = "",
+) -> CrewRunState:
+    """Prepare a kickoff, which in a Flow is a part of the Flow's request."""
+    in_flow = flow_around(guard)
+    run = in_flow.run.part() if in_flow else Run(guard, "", earlier=earlier)
+    in_batch = isinstance(FRAMES.get(), CrewBatch)
+    return CrewRunState(
+        run, crew, [*texts, *earlier], in_batch=in_batch, in_flow=in_flow, message=message
+    )
 
 
 def where() -> CrewFrame | None:
