@@ -4,6 +4,7 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from contextvars import Context
 
 import pytest
 from crewai import CheckpointConfig
@@ -408,12 +409,13 @@ def test_a_flow_that_is_restored_from_a_checkpoint_keeps_its_guard(tmp_path):
             return kick_off(world, "writer")
 
     saving = CheckpointConfig(location=str(tmp_path), on_events=["method_execution_finished"])
+    # A checkpoint holds every agent that its context has seen, and ours can't be serialised.
     with pytest.raises(OSError, match="down"):
-        Saved(checkpoint=saving).kickoff()
+        Context().run(lambda: Saved(checkpoint=saving).kickoff())
     crewai_event_bus.flush()
     (first,) = tmp_path.rglob("*.json")
-    flow = guarded(Saved())
-    assert flow.kickoff(from_checkpoint=CheckpointConfig(restore_from=first)) == "writer is done"
+    flow, restoring = guarded(Saved()), CheckpointConfig(restore_from=first)
+    assert Context().run(flow.kickoff, from_checkpoint=restoring) == "writer is done"
     assert world.ran == [] and "did not run" in world.seen[-1].text
 
 
