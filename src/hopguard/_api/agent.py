@@ -250,6 +250,8 @@ class AgentCall(GuardedCall, AgentStart):
         decorated, active = self._decorated, self.active
         if active.request.ledger.binds_tools_of(active.turn):
             self.note_picks(value)
+        elif (witness := active.request.ledger.witness) is not None:
+            witness.picks.setdefault(active.turn, set()).update(picks_in(value, _tool_name))
         if type(value) is not Handoff and isinstance(value, str):
             self._said(value)
         if decorated.handoff is not None:
@@ -292,7 +294,7 @@ class AgentCall(GuardedCall, AgentStart):
             self._borrowed = active.wrapped = True
         else:
             self.own, self.task = decorated.rules, prompt if isinstance(prompt, str) else ""
-            if request.ledger.watches_tools and (caller := position.branch.within) is not None:
+            if request.ledger.counts_tools and (caller := position.branch.within) is not None:
                 request.ledger.delegated(caller, id(owner()))
             self.active = active = start_agent(request, name, position, self, self.trace_context)
             self.started = True

@@ -105,6 +105,7 @@ class DecoratedTool:
 
 class ToolCall(GuardedCall):
     _gated: GatedCall | None = None
+    _picker: AgentTurn | None = None
 
     def __init__(
         self, decorated: DecoratedTool, scope: Scope | None, args: Args, kwargs: Kwargs
@@ -144,7 +145,7 @@ class ToolCall(GuardedCall):
 
     def _repeat(self, gated: GatedCall) -> Repeat:
         branch = self._scope.branch if self._scope else gated.request.ledger.root
-        return Repeat(branch.repeats, self._as_given, self._made_at)
+        return Repeat(branch.repeats, self._as_given, self._made_at, self._picker)
 
     def _as_given(self) -> Any:
         """By name, so that it makes no difference how each argument was passed."""
@@ -182,6 +183,9 @@ class ToolCall(GuardedCall):
         """In the app's own loop, that is the agent whose result asked for this tool."""
         turn, last, name = scope.turn(), self._after, self._decorated.name
         if last is None or last.picks is None:
+            witness = scope.request.ledger.witness
+            if turn is None and last and witness and name in witness.picks.get(last, ()):
+                self._picker = last
             return turn
         if turn is None and name in last.picks:
             return last
@@ -200,7 +204,7 @@ class ToolCall(GuardedCall):
         self._gated = gated
         if gated.handle is not None:
             self.trace_context = gated.handle.context
-        if self._scope is not None and gated.request.ledger.limits.max_repeats:
+        if self._scope is not None and gated.request.ledger.counts_repeats:
             gated.request.ledger.tool_ran(self._scope.branch.repeats)
 
     def _claim(self, request: OpenRequest, scope: Scope) -> bool:

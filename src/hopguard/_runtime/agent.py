@@ -187,6 +187,7 @@ class ActiveAgent:
     def check_hand_off(self, handoff: Handoff, reachable: Collection[str]) -> None:
         """Refuse a model's handoff as `hand_off` would, but leave an allowed one for later."""
         request = self.request
+        self.turn.can_be_told = True
         if request.ended or request.ledger.policy.mode == "observe":
             return
         request.check()
@@ -235,7 +236,7 @@ def start_agent(
         raise ledger.tripped
     if agent not in request.config.agents_met:
         request.config.meet_agent(agent)
-    if ledger.purse is not None:
+    if ledger.checks_budget:
         request.report(
             ledger.check_budget(position.branch.within or position.tip.turn),
             request.recorder.workflow,

@@ -35,8 +35,9 @@ class Repeat(NamedTuple):
     """What is needed to tell whether a call repeats another."""
 
     branch: Repeats
-    arguments: Callable[[], Any]  # as the model gave them; called only under max_tool_repeats
+    arguments: Callable[[], Any]  # as the model gave them; called only if calls are compared
     made_at: int | None = None
+    picker: AgentTurn | None = None  # whose call it would be, if that agent had `tools`
 
 
 def count_call(
@@ -46,8 +47,10 @@ def count_call(
     repeat: Repeat,
     activity: Activity | None = None,
 ) -> list[Violation]:
-    arguments = repeat.arguments() if ledger.tool_rules.max_repeats else None
-    return ledger.ask_tool(turn, repeat.branch, names, arguments, repeat.made_at, activity)
+    arguments = repeat.arguments() if ledger.compares_calls else None
+    return ledger.ask_tool(
+        turn, repeat.branch, names, arguments, repeat.made_at, activity, repeat.picker
+    )
 
 
 class GatedCall:
@@ -113,13 +116,15 @@ class GatedCall:
     def end(self, error: BaseException | None = None, *, succeeded: bool = True) -> None:
         ledger = self.request.ledger
         started, handle, self._started, self.handle = self._started, self.handle, False, None
-        if started and succeeded and error is None:
+        if ran := started and succeeded and error is None:
             ledger.finish_tool(self.names)
         if self._activity is not None:
             ledger.settle_tool(self._activity, progress=True)
             if ledger.purse is not None:
                 ledger.purse.stop(self._activity)
         if handle is not None:
+            note = self._activity.note if self._activity else None
+            self.request.recorder.tool_ending(handle, self.names[1:], note, ran)
             handle.end(error)
 
     def take_back(self) -> None:
@@ -143,7 +148,7 @@ class GatedCall:
         if self.handle is not None and request.recorder.captures:
             with suppress(Undecidable):
                 self.handle.set(names.TOOL_ARGUMENTS, json.dumps(arguments(), ensure_ascii=False))
-        if ledger.watches_tools:
+        if ledger.counts_tools:
             self._activity = Activity("tool", self.turn, id(owner()))
             found = count_call(ledger, self.turn, self.names, repeat, self._activity)
             request.report(found, self.handle)

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Collection, Hashable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from hopguard.core.corrections import NO_TOOL_CALLS, advise
 from hopguard.core.errors import BudgetExceeded, ConfigurationError, Violation
@@ -68,6 +68,7 @@ class Activity:
     turn: AgentTurn | None
     runs_in: int | None = None  # the task or thread, for a tool or a wait
     counted: tuple[Repeats, Hashable] | None = None  # where a tool call counts towards a loop
+    note: dict[str, Any] | None = None  # a witness's, of a tool call
 
 
 class Purse:

@@ -109,6 +109,8 @@ def check_ungated(
 
     An agent's ``tools`` has to list it only if it ``acts``.
     """
+    if turn.note is not None:
+        turn.note.setdefault("hosted", {})[tool] = {"aliases": list(aliases), "acts": acts}
     verdict = Verdict(tool, turn, ledger.policy.mode, aliases)
     if acts:
         _check_allowed(verdict, ledger, turn)

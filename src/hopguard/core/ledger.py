@@ -28,6 +28,7 @@ from hopguard.core.turns import (
     Waiting,
 )
 from hopguard.core.waiting import choose
+from hopguard.core.witness import Note, Witness
 from hopguard.core.words import UserTurn, UserWords
 
 
@@ -42,6 +43,8 @@ class Ledger(Spending):
     # The `tools` of callers in another process, where none of those is waiting for this side.
     inherited: tuple[tuple[str, ...], ...] = ()
     least_version = 1  # of the envelopes that it is sealed in
+    carried = False  # part of the request ran before a pause, or in another process
+    _shares_budget = False  # with the request that it was opened in
 
     def __init__(
         self, policy: Policy, text: str, earlier: Iterable[str] = (), *, found: bool = False
@@ -66,6 +69,32 @@ class Ledger(Spending):
     @property
     def text(self) -> str:
         return self.words.request.text
+
+    @property
+    def counts_repeats(self) -> bool:
+        return self.witness is not None or self.limits.max_repeats is not None
+
+    def call_witness(self) -> None:
+        """Take notes from here on, where that is the guard's purpose or costs little more."""
+        if self.policy.mode == "observe" or self.watches_tools:
+            outer = self._outer() if self._outer and self._shares_budget else None
+            self.witness = Witness(outer.witness.meter if outer and outer.witness else None)
+            self.counts_tools = True
+
+    def note_turn(self, turn: AgentTurn) -> None:
+        if self.witness is not None:
+            with self.lock:
+                turn.note = note = turn.note or self.witness.step(self.total)
+            if self.carried:
+                note["depth"] = turn.node.depth
+            if own := [key for key in ("tools", "hands_to") if getattr(turn.own, key) is not None]:
+                note["own"] = own
+
+    def last_note(self) -> Note | None:
+        with self.lock:
+            self._meter()
+            carried = self.carried or self.tool_log.losses > 0
+            return self.witness.ending(self.total, carried) if self.witness else None
 
     def asked(self, turn: AgentTurn | None) -> str:
         """The words that ``turn`` works for: the user's, or those that stand for them."""
@@ -99,17 +128,17 @@ class Ledger(Spending):
         if budget and outer.purse is not None:
             self._bind(self.tool_rules, outer.purse)
         self.constraints = outer.constraints.plus(self.constraints.rules)
-        self._outer = weakref.ref(outer)
+        self._outer, self._shares_budget = weakref.ref(outer), budget
 
     def tool_ran(self, repeats: Repeats) -> None:
         """A tool is progress, so what was said before it no longer counts as a repeat."""
-        if self.limits.max_repeats:
+        if self.counts_repeats:
             repeats.progressed()
 
     def start_free_tool(self, turn: AgentTurn | None, tool: str) -> bool:
         """Start a call if no rule has anything to say of it, as with most, and say if so."""
         rules = self.constraints
-        if self.watches_tools or (tool not in rules.unnamed and rules.naming(tool)):
+        if self.counts_tools or (tool not in rules.unnamed and rules.naming(tool)):
             return False
         if turn is not None:
             policy = self.policy
@@ -163,7 +192,7 @@ class Ledger(Spending):
             receiver = handoffs.as_name(receiver)
         context = handoffs.copy_containers(handoff.context) if handoff.context else None
         message = HandoffMessage(f"{handoff.reason or ''}", f"{handoff.task or ''}", context)
-        said = handoffs.fingerprint(message[:3]) if self.limits.max_repeats else None
+        said = handoffs.fingerprint(message[:3]) if self.counts_repeats else None
         violations: list[Violation] = []
         if handoff.request is not None or handoff.constraints is not None:
             who = hops.who(turn.agent, receiver, turn.node.hop + 1)
@@ -243,7 +272,7 @@ class Ledger(Spending):
             node = self.extend(before.node, agent, fixed=start.fixed)
             hop = Hop(before, node, kind, HandoffMessage(task=start.task), repeats, start.fixed)
             words = None
-            if self.limits.max_repeats and alone and (kind == "delegation" or position.explicit):
+            if self.counts_repeats and alone and (kind == "delegation" or position.explicit):
                 said = start.said()
                 words = None if said is None else handoffs.fingerprint(said)
             picked = kind == "delegation" if start.picked is None else start.picked
@@ -325,10 +354,12 @@ class Ledger(Spending):
         """Clear the trip, and pass control to the fallback agent whatever the limits say."""
         with self.lock:
             self.tripped = None
-            self.total += 1
             message = HandoffMessage(str(error), str(error), {"violation": error}, violation=error)
             node = self.extend(sender.node, agent, fixed=True)
             hop = Hop(sender, node, "transfer", message, Repeats(), True)
+            if self.witness is not None:
+                hop.note = self.witness.step(self.total)
+            self.total += 1
             return PendingHandoff(sender, message, None, hop)
 
     def catch_up(
@@ -343,6 +374,7 @@ class Ledger(Spending):
     ) -> None:
         """Take in how far the request got before a pause, or in another process."""
         with self.lock:
+            self.carried = True
             self.total, self.depth = max(self.total, total), max(self.depth, depth)
             if longest is not None and (self.longest is None or longest.hop > self.longest.hop):
                 self.longest = longest
@@ -415,6 +447,10 @@ class Ledger(Spending):
         violations = []
         turn.message = HandoffMessage(task=start.task)
         turn.known = start.exists or self.policy.knows(turn.agent)
+        if self.witness is not None:
+            turn.note = {**self.witness.step(self.total), "entry": True}
+            if not turn.known:
+                turn.note["unknown"] = "guard"
         if not turn.known:
             violations.append(hops.unknown_receiver(None, turn.node, "", self.policy.names()))
         if self.started and (limit := self.limits.exceeded(0, self.total + 1)):
@@ -456,9 +492,12 @@ class Ledger(Spending):
             hop.ping_pong = hop.ping_pong or sender.node.find(node.agent) is not None
             violations.append(hops.over_limit(sender.agent, node, limit, hop.ping_pong))
         key = None if said is None else (sender.agent, node.agent, said)
-        if key is not None and self.limits.repeated_too_often(hop.repeats.count(key) + 1):
+        times = 0 if key is None else hop.repeats.count(key) + 1
+        if times and self.limits.repeated_too_often(times):
             hop.ping_pong = True
             violations.append(hops.repeated(hop, self.limits.max_repeats))
+        if self.witness is not None and (counts or violations):
+            hop.note = self.witness.hop(hop, self.total, times, picked, reachable is not None)
         recorded = []
         if violations:
             if picked and policy.corrections:

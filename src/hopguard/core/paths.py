@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 SHOWN = 20  # names of a path in a message or a span
 
@@ -53,13 +53,14 @@ class Repeats:
     Progress counts if it was made on this branch, above it or below it, but not on a sibling.
     """
 
-    __slots__ = ("_below", "_calls", "_counts", "_here", "_parent", "_seen")
+    __slots__ = ("_below", "_calls", "_counts", "_here", "_parent", "_seen", "label")
 
     def __init__(self, parent: Repeats | None = None) -> None:
         self._parent = parent
         self._counts: dict[Hashable, int] = {}
         self._here = self._below = self._seen = 0
         self._calls: Repeats | None = None
+        self.label = 0  # what a witness calls it
 
     @property
     def calls(self) -> Repeats:
@@ -68,12 +69,16 @@ class Repeats:
             self._calls = Repeats(self._parent and self._parent.calls)
         return self._calls
 
+    def lineage(self) -> Iterator[Repeats]:
+        """This branch, and then each one that it was started from."""
+        node: Repeats | None = self
+        while node is not None:
+            yield node
+            node = node._parent
+
     def is_under(self, other: Repeats) -> bool:
         """Whether it is ``other``, or on a branch that was started from there."""
-        node: Repeats | None = self
-        while node is not None and node is not other:
-            node = node._parent
-        return node is not None
+        return other in self.lineage()
 
     def progressed(self) -> None:
         self._here += 1

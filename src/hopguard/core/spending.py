@@ -10,14 +10,17 @@ from hopguard.core.errors import Violation
 from hopguard.core.paths import Repeats
 from hopguard.core.policy import Policy
 from hopguard.core.rulings import Rulings
-from hopguard.core.tool_log import ToolLog, ToolRules
+from hopguard.core.tool_log import ToolLog, ToolRules, hash_of
 from hopguard.core.turns import AgentTurn, ModelTurn
+from hopguard.core.witness import Witness
 
 
 class Spending(Rulings):
     """The part of a ledger that holds calls to the budget and to ``max_tool_repeats``."""
 
     _loop_turn: ModelTurn | None = None  # the latest model call that was made in no agent
+    witness: Witness | None = None  # takes the notes that `hopguard replay` reads
+    total = 0  # of hops
 
     def __init__(self, policy: Policy) -> None:
         Rulings.__init__(self, policy)
@@ -28,6 +31,15 @@ class Spending(Rulings):
     def _bind(self, rules: ToolRules, purse: Purse | None) -> None:
         self.tool_rules, self.purse = rules, purse
         self.watches_tools = bool(purse or rules.max_repeats or rules.inherited)
+        self.counts_tools = self.watches_tools or self.witness is not None
+
+    @property
+    def compares_calls(self) -> bool:
+        return self.witness is not None or self.tool_rules.max_repeats is not None
+
+    @property
+    def checks_budget(self) -> bool:
+        return self.witness is not None or self.purse is not None
 
     def restrict(self, rules: ToolRules, budget: Budget | None) -> None:
         """Take on another process's options, where they are stricter."""
@@ -45,12 +57,26 @@ class Spending(Rulings):
         arguments: Any,
         made_at: int | None,
         activity: Activity | None,
+        picker: AgentTurn | None = None,
     ) -> list[Violation]:
-        """Count a call towards a loop, whatever then comes of it, and check the budget."""
+        """Count a call towards a loop, whatever then comes of it, and check the budget.
+
+        ``picker`` is an agent whose call this would be, if a rule depended on that.
+        """
+        call = hash_of(names[0], arguments) if self.compares_calls else b""
         with self.lock:
             log, model_turn = self.tool_log, self._model_turn(turn)
+            if (witness := self.witness) is not None:
+                self._meter(check=True)
+                note = witness.call(self.total, names, call, made_at, activity)
+                note.update(witness.place(turn, model_turn, branch, names))
+                if activity is None and turn is not None:
+                    note.update(agent=turn.agent if turn.known else "", hop=turn.node.hop)
+                if picker is not None and picker.known:
+                    place = witness.place(picker, picker.model_turn, branch, names)
+                    note["picker"] = {"agent": picker.agent, "hop": picker.node.hop, **place}
             loop = log.count(
-                self.tool_rules, turn, model_turn, branch, names, arguments, made_at, activity
+                self.tool_rules, turn, model_turn, branch, names, call, made_at, activity
             )
             spent = self.purse.refusal("tool_calls") if self.purse else None
             return self._refuse([spent, loop], turn, names[0])
@@ -58,11 +84,16 @@ class Spending(Rulings):
     def settle_tool(self, activity: Activity, *, progress: bool) -> None:
         """A call has ended, which is ``progress`` if it was new, or has passed work to an agent."""
         with self.lock:
+            if self.witness is not None:
+                self.witness.settled(activity, progress=progress)
             if (new := self.tool_log.unsettled) is not None and new.activity is activity:
                 self.tool_log.settle(progress=progress)
 
     def delegated(self, caller: AgentTurn, runs_in: int) -> None:
         """An agent has started in a task or thread, and so inside any tool that runs there."""
+        if self.witness is not None:
+            with self.lock:
+                self.witness.delegated(caller, runs_in)
         tool = new.activity if (new := self.tool_log.unsettled) else None
         if tool is not None and tool.turn is caller and tool.runs_in == runs_in:
             self.settle_tool(tool, progress=False)
@@ -76,6 +107,7 @@ class Spending(Rulings):
                 return violations
         self.tool_log.started.update(names)
         self.usage.tool_calls += 1
+        self._meter()
         if turn is not None:
             turn.tool_calls += 1
         return violations
@@ -99,6 +131,7 @@ class Spending(Rulings):
 
     def start_model(self, turn: AgentTurn | None) -> list[Violation]:
         """Count a model call that is about to start, unless the budget refuses it."""
+        self._meter(check=True, model=True)
         observing, violations = self.policy.mode == "observe", []
         if self.purse is not None and (spent := self.purse.spend("model_calls", anyway=observing)):
             violations = self._refuse([spent], turn)
@@ -106,6 +139,7 @@ class Spending(Rulings):
                 return violations
         with self.lock:
             self.usage.model_calls += 1
+            self._meter()
             if turn is not None:
                 turn.model_turn = ModelTurn(turn.model_turn)
         return violations
@@ -134,12 +168,22 @@ class Spending(Rulings):
     def add_usage(self, usage: Usage) -> None:
         with self.lock:
             self.usage.add(usage)
+            self._meter()
         if self.purse is not None:
             self.purse.add(usage)
 
     def check_budget(self, turn: AgentTurn | None) -> list[Violation]:
         """Refuse to go on once the time, the tokens or the model calls are over their budget."""
+        self._meter(check=True)
         return self._refuse([self.purse.refusal(None) if self.purse else None], turn)
+
+    def _meter(self, *, check: bool = False, model: bool = False) -> None:
+        """Show the witness what has been spent, and that a budget would be checked here."""
+        if self.witness is not None:
+            with self.lock:
+                self.witness.count(self.usage)
+                if check:
+                    self.witness.meter.check(model=model)
 
     def _model_turn(self, turn: AgentTurn | None) -> ModelTurn | None:
         return self._loop_turn if turn is None else turn.model_turn

@@ -24,6 +24,11 @@ def now() -> int:
     return next(_clock)
 
 
+def hash_of(tool: str, arguments: Any) -> bytes:
+    """What two identical calls share. It is empty if the arguments aren't plain data."""
+    return (fingerprint([tool, arguments]) or b"")[:_HASH_BYTES]
+
+
 class ToolRules(NamedTuple):
     max_repeats: int | None
     repeatable: tuple[str, ...]
@@ -80,11 +85,11 @@ class ToolLog:
         model_turn: ModelTurn | None,
         branch: Repeats,
         names: Sequence[str],
-        arguments: Any,
+        call: bytes,
         made_at: int | None,
         activity: Activity | None,
     ) -> Violation | None:
-        """Count one call, and return the loop that it would continue.
+        """Count one call by its `hash_of`, and return the loop that it would continue.
 
         ``made_at`` is when it was asked for, if that was some time before it came to the gate.
         ``activity`` stands for the call while it runs. One that will never run has none.
@@ -92,8 +97,7 @@ class ToolLog:
         if rules.max_repeats is None or any(matches(name, rules.repeatable) for name in names):
             return None
         self.settle(progress=True)
-        counts = _asked_on(turn, model_turn, branch).calls
-        call = (fingerprint([names[0], arguments]) or b"")[:_HASH_BYTES]
+        counts = asked_on(turn, model_turn, branch).calls
         key = turn.agent if turn else "", call
         if model_turn is not None:
             beside = call in model_turn.calls
@@ -124,7 +128,7 @@ class ToolLog:
         return advise(loop, call_something_else(names[0]))
 
 
-def _asked_on(turn: AgentTurn | None, model_turn: ModelTurn | None, branch: Repeats) -> Repeats:
+def asked_on(turn: AgentTurn | None, model_turn: ModelTurn | None, branch: Repeats) -> Repeats:
     """A call counts where its model was called, whichever task or thread runs the tool."""
     if model_turn is None:
         return branch

@@ -128,6 +128,7 @@ class Hop:
         "known",
         "message",
         "node",
+        "note",
         "ping_pong",
         "repeats",
         "said",
@@ -154,6 +155,7 @@ class Hop:
         self.ping_pong = False
         self.said: Hashable | None = None  # what it added to `repeats`
         self.violations: list[Violation] = []
+        self.note: dict[str, Any] | None = None  # a witness's
 
 
 class PendingHandoff:
@@ -211,7 +213,7 @@ Waiting = dict[str | None, Queue]
 class ModelTurn:
     """One call of an agent's model, with all the tool calls and handoffs that it asks for."""
 
-    __slots__ = ("asked", "branch", "calls", "corrected", "number", "tokens")
+    __slots__ = ("asked", "branch", "calls", "corrected", "label", "number", "tokens")
 
     def __init__(self, before: ModelTurn | None, branch: Repeats | None = None) -> None:
         self.branch = branch  # where the app made it. None under an adapter: it is the agent's.
@@ -220,6 +222,7 @@ class ModelTurn:
         self.asked: Sequence[str] = ()  # the tools that it named, in order
         self.calls: set[bytes] = set()  # a hash of each that has been counted
         self.corrected = False
+        self.label = 0  # what a witness calls it
 
 
 class AgentTurn:
@@ -230,6 +233,7 @@ class AgentTurn:
         "_body",
         "_onward",
         "agent",
+        "can_be_told",
         "constraints",
         "ended",
         "first",
@@ -239,6 +243,7 @@ class AgentTurn:
         "message",
         "model_turn",
         "node",
+        "note",
         "own",
         "package",
         "picks",
@@ -275,6 +280,8 @@ class AgentTurn:
         self.waiting: Waiting = {}  # handoffs returned by the agents that it calls
         self.made: list[Hop] | None = None  # its delegations that count as repeats
         self.package: HandoffPackage | None = None  # made when it is first asked for
+        self.note: dict[str, Any] | None = None  # a witness's
+        self.can_be_told = False  # enforcing would tell its model of a refused handoff
         self._body: Branch | None = None
         self._onward: tuple[Branch, BranchTip] | None = None
 

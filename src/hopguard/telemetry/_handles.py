@@ -29,6 +29,13 @@ class SpanHandle:
         """The step has a violation, so ``provider`` is flushed when the span ends."""
         self._flushes = provider
 
+    def is_recording(self) -> bool:
+        try:
+            return self.span.is_recording()
+        except Exception as error:
+            log_failure("Recording a span", error)
+            return False
+
     def set(self, key: str, value: Any) -> None:
         try:
             self.span.set_attribute(key, value)

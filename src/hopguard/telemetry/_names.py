@@ -46,6 +46,9 @@ CANCELLED = "hopguard.cancelled"  # by a cancellation, a dropped stream or an in
 PAUSED = "hopguard.paused"  # by a framework's pause, or another of its control-flow exceptions
 # Workflow span: a run in another task that did not join the request around it. Set only when true.
 SEPARATE = "hopguard.separate"
+# Any span: JSON with the counts that `hopguard replay` needs. See core/witness.py.
+REPLAY = "hopguard.replay"
+TOOL_ALIASES = "hopguard.tool.aliases"  # tool span: a JSON list of its other names, if it has any
 
 # Recorded only when the user opts in through CAPTURE_CONTENT.
 CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,6 +17,7 @@ from hopguard.core.ledger import Ledger
 from hopguard.core.options import Spans
 from hopguard.core.paths import SHOWN, PathNode
 from hopguard.core.turns import AgentTurn, Hop
+from hopguard.core.witness import Note
 from hopguard.telemetry import _names as names
 from hopguard.telemetry._contexts import AGENT_KEY as AGENT_KEY
 from hopguard.telemetry._contexts import WORKFLOW_KEY, innermost_span
@@ -28,6 +30,7 @@ from hopguard.telemetry._handles import SpanHandle as SpanHandle
 from hopguard.telemetry._metrics import Metrics, metrics_for
 
 _LONGEST_NAME = 80  # of a receiver that a model made up
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Providers:
@@ -105,6 +108,8 @@ class RequestRecorder:
         )
         if handle and not self._every_step:
             handle.context = set_value(WORKFLOW_KEY, handle.span, handle.context)
+        if handle and handle.is_recording():
+            self._ledger.call_witness()
 
     def mark_separate(self) -> None:
         """This run did not join the request around it, since it may be serving another user."""
@@ -140,6 +145,8 @@ class RequestRecorder:
             handle.set(names.DEPTH, ledger.depth)
             usage = ledger.usage
             handle.update(_used(usage.model_calls, usage.tool_calls, usage.tokens))
+            if note := ledger.last_note():
+                handle.set(names.REPLAY, _as_json(note))
             handle.end(ledger.tripped or error)
         if self._metrics:
             used = ledger.limits.share_used(ledger.depth, ledger.total)
@@ -154,6 +161,7 @@ class RequestRecorder:
             self._unknown.discard(turn.agent)  # some other agent had no way to hand to it
         if self.tracer is None:
             return None
+        self._ledger.note_turn(turn)
         label = turn.agent if turn.known else names.UNKNOWN
         attributes = {
             **self._common,
@@ -171,6 +179,8 @@ class RequestRecorder:
     def agent_ending(self, handle: SpanHandle, turn: AgentTurn, verbatim: str) -> None:
         calls, tokens = (last.number, last.tokens) if (last := turn.model_turn) else (0, 0)
         handle.update({names.VERBATIM: verbatim, **_used(calls, turn.tool_calls, tokens)})
+        if turn.note is not None:
+            handle.set(names.REPLAY, _as_json(turn.note))
 
     def stray(self, agent: str, parent: Context | None) -> SpanHandle | None:
         """Record an agent that was called outside any request."""
@@ -203,6 +213,8 @@ class RequestRecorder:
             attributes[names.PING_PONG] = self._ping_pong = True
         if hop.fixed:
             attributes[names.FIXED] = True
+        if hop.note is not None:
+            attributes[names.REPLAY] = _as_json(hop.note)
         if self.captures:
             reason, task = map(self._ledger.words.scrub, hop.message[:2])
             attributes.update({names.REASON: reason, names.TASK: task})
@@ -231,6 +243,14 @@ class RequestRecorder:
         if not self._every_step and parent is not None:
             parent = set_span_in_context(innermost_span(parent), parent)  # their span of this call
         return self._step(f"{names.EXECUTE_TOOL} {tool}", attributes, parent, lent)
+
+    def tool_ending(
+        self, handle: SpanHandle, aliases: Sequence[str], note: Note | None, ran: bool
+    ) -> None:
+        if aliases:
+            handle.set(names.TOOL_ALIASES, _as_json(aliases))
+        if note is not None and (witness := self._ledger.witness) is not None:
+            handle.set(names.REPLAY, _as_json({**note, "ran": witness.moment()} if ran else note))
 
     def violation(self, violation: Violation, handle: SpanHandle | None) -> None:
         if handle is not None:

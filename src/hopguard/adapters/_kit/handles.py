@@ -559,7 +559,7 @@ class AgentRun:
         nobody = None if receivers is None else transfer_to_nobody(name, receivers, prefixes)
         if nobody is not None and receivers is not None:
             self.hand_off(nobody, reachable=receivers, reason=text, picked=True)
-        if request.ledger.watches_tools:
+        if request.ledger.counts_tools:
             # A name that a model made up is content, and stays out of spans and logs.
             named = name if receivers is None else UNKNOWN
             repeat = Repeat(self._turn.repeats, lambda: [name, _as_given(arguments)])
@@ -661,7 +661,7 @@ class AgentRun:
     def _check_budget(self) -> None:
         """Refuse a transfer while its sender is still there to give the last answer."""
         request = self._active.request
-        if request.ledger.purse is not None:
+        if request.ledger.checks_budget:
             request.check()
             request.report(request.ledger.check_budget(self._turn), self._active.handle)
 

@@ -71,6 +71,10 @@ class Step:
     cancelled: bool = False
     separate: bool = False
     handoffs_only: bool = False  # an agent or a tool has a span only if it broke a rule
+    # JSON that only a replay reads, or empty.
+    note: str = field(default="", compare=False)
+    aliases: str = field(default="", compare=False)
+    arguments: str = field(default="", compare=False, repr=False)
 
     @property
     def refused(self) -> bool:
@@ -215,4 +219,7 @@ def read_step(scope: str, attributes: Mapping[str, object], failed: bool) -> Ste
         cancelled=flag(names.CANCELLED),
         separate=flag(names.SEPARATE),
         handoffs_only=text(names.SPANS) == "handoffs",
+        note=text(names.REPLAY),
+        aliases=text(names.TOOL_ALIASES),
+        arguments=text(names.TOOL_ARGUMENTS),
     )
