@@ -37,11 +37,14 @@ class Archive:
         self.spans += self._db.executemany("INSERT INTO spans VALUES (?, ?)", rows).rowcount
 
     def traces(self) -> Iterator[list[Chain]]:
-        """Yields the chains of each trace. Call it once, after the last `add`."""
-        self._db.execute("CREATE INDEX by_trace ON spans (trace)")
+        """Yields the chains of each trace. Call it after the last `add`."""
+        return map(assemble, self.spans_by_trace())
+
+    def spans_by_trace(self) -> Iterator[list[Span]]:
+        self._db.execute("CREATE INDEX IF NOT EXISTS by_trace ON spans (trace)")
         rows = self._db.execute("SELECT trace, span FROM spans ORDER BY trace, rowid")
         for _, trace in groupby(rows, itemgetter(0)):
-            yield assemble(_unpack(span) for _, span in trace)
+            yield [_unpack(span) for _, span in trace]
 
     def remember(self, chain: Chain, number: int, listing: str) -> None:
         """Notes a chain, which is at `number` among those of its trace."""

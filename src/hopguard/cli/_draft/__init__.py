@@ -1,0 +1,1 @@
+"""Drafts a policy file from what healthy requests did."""

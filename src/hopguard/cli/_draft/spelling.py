@@ -1,0 +1,69 @@
+"""Names from traces, written so that they stay text and match only themselves."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from itertools import count
+
+from hopguard.core.constraints import is_glob, matches
+
+_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Patterns:
+    """A policy reads a name as a glob, so an agent called * would stand for every agent."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = set(names)
+        self._known: dict[str, str] = {}
+
+    def of(self, name: str) -> str:
+        if name not in self._known:
+            self._known[name] = name if self._is_safe(name) else self._escaped(name)
+        return self._known[name]
+
+    def _is_safe(self, name: str) -> bool:
+        """A role such as "Analyst [EU]" keeps its spelling, unless that matches another name."""
+        if not name.strip() or _SURROGATE.search(name) or "*" in name or "?" in name:
+            return False
+        return not is_glob(name) or not any(matches(one, [name]) for one in self._names - {name})
+
+    def _escaped(self, name: str) -> str:
+        """A pattern also matches a name that is spelt like it, so it must differ from them all."""
+        special = re.compile(r"[*?[]" if name.strip() else r"\s")
+        for copies in count(1):
+            pattern = special.sub("[" + r"\g<0>" * copies + "]", name)
+            # TOML can't hold half a character, so it is matched as the gap that such halves are in.
+            pattern = _SURROGATE.sub("[" + "\ud7ff-\ue000" * copies + "]", pattern)
+            if pattern not in self._names:
+                break
+        return pattern
+
+
+def quoted(text: str) -> str:
+    """A TOML string on one line, with nothing in it that a terminal would obey."""
+    return '"' + "".join(map(_spelt, text)) + '"'
+
+
+def key(text: str) -> str:
+    return text if _BARE_KEY.fullmatch(text) else quoted(text)
+
+
+def mention(text: str) -> str:
+    """A name or an ID, for a comment."""
+    return key(text[:80]) + ("..." if len(text) > 80 else "")
+
+
+def can_be_a_name(text: str) -> bool:
+    return bool(text.strip()) and not _SURROGATE.search(text)
+
+
+def _spelt(character: str) -> str:
+    if character in '"\\':
+        return "\\" + character
+    if character.isprintable():
+        return character
+    code = ord(character)
+    return f"\\u{code:04X}" if code <= 0xFFFF else f"\\U{code:08X}"
