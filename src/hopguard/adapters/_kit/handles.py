@@ -601,6 +601,10 @@ class AgentRun:
         self._check_budget()
         self._active.check_hand_off(Handoff(receiver, reason, task, dict(context or {})), reachable)
 
+    def would_be_told(self) -> None:
+        """Report a model's transfer that is checked early only if the guard `recovers`."""
+        self._turn.can_be_told = True
+
     def call_tool(
         self,
         name: str,

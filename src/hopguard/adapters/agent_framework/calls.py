@@ -122,6 +122,8 @@ class _TurnOfCalls:
                     task=self._response.text,
                     picked=True,
                 )
+            elif handoffs:
+                self._visit.agent.would_be_told()
         except Violation as error:
             for one, group, _ in handoffs:
                 group[0] = _result(one, result_for(error))

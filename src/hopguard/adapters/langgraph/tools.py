@@ -83,6 +83,8 @@ class _LangChainToolCall:
                 running.passed_control = True
             if node.state.outlives_stop and self._is_a_models():
                 transfers.check(node, member, ask, upward=upward)
+            elif self._is_a_models():
+                member.agent.would_be_told()
         member.asks += asks
         if running is not None:
             running.failed |= _reports_error(result, self._id)

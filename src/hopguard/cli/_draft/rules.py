@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hopguard import Budget, Guard
 from hopguard.cli._draft.evidence import Evidence
 from hopguard.cli._draft.needs import Figure, ListKey, Needs
-from hopguard.cli._draft.spelling import Patterns
+from hopguard.cli._draft.spelling import Patterns, can_be_written
 
 BUDGET: tuple[Figure, ...] = ("tool_calls", "model_calls", "tokens")
 
@@ -70,10 +70,13 @@ def draft_rules(evidence: Evidence, without: Needs | None = None) -> DraftRules:
         counts, mine = evidence.lists[key], own.lists.get(key, set())
         names = sorted(n for n in (mine if without else counts) if counts[n] > (n in mine))
         unseen = key[1] == "tools" and evidence.handoffs_only
-        unnamed = not key[0] or "" in names
+        unnamed = not all(map(can_be_written, [key[0], *names]))
         if evidence.has_list[key] > (key in own.lists) and not (
             unseen or unnamed or key in evidence.in_code
         ):
             lists[key] = names
-    repeatable = [n for n, count in evidence.repeated.items() if n and count > (n in own.repeated)]
+    repeatable = [n for n, count in evidence.repeated.items() if count > (n in own.repeated)]
+    if not all(map(can_be_written, repeatable)):
+        limits.pop("max_tool_repeats", None)
+        repeatable = []
     return DraftRules(limits, sorted(repeatable), lists, require_request=not evidence.outside)

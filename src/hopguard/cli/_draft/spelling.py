@@ -26,7 +26,7 @@ class Patterns:
 
     def _is_safe(self, name: str) -> bool:
         """A role such as "Analyst [EU]" keeps its spelling, unless that matches another name."""
-        if not name.strip() or _SURROGATE.search(name) or "*" in name or "?" in name:
+        if not name.strip() or "*" in name or "?" in name:
             return False
         return not is_glob(name) or not any(matches(one, [name]) for one in self._names - {name})
 
@@ -35,8 +35,6 @@ class Patterns:
         special = re.compile(r"[*?[]" if name.strip() else r"\s")
         for copies in count(1):
             pattern = special.sub("[" + r"\g<0>" * copies + "]", name)
-            # TOML can't hold half a character, so it is matched as the gap that such halves are in.
-            pattern = _SURROGATE.sub("[" + "\ud7ff-\ue000" * copies + "]", pattern)
             if pattern not in self._names:
                 break
         return pattern
@@ -56,8 +54,9 @@ def mention(text: str) -> str:
     return key(text[:80]) + ("..." if len(text) > 80 else "")
 
 
-def can_be_a_name(text: str) -> bool:
-    return bool(text.strip()) and not _SURROGATE.search(text)
+def can_be_written(text: str) -> bool:
+    """TOML can't hold half of a surrogate pair, and a policy has no empty name."""
+    return bool(text) and not _SURROGATE.search(text)
 
 
 def _spelt(character: str) -> str:

@@ -9,7 +9,7 @@ from textwrap import wrap
 from hopguard.cli._draft.evidence import Evidence
 from hopguard.cli._draft.needs import POLLS, Figure, ListKey
 from hopguard.cli._draft.rules import BUDGET, MARGINS, DraftRules
-from hopguard.cli._draft.spelling import Patterns, can_be_a_name, key, mention, quoted
+from hopguard.cli._draft.spelling import Patterns, can_be_written, key, mention, quoted
 from hopguard.cli._draft.trial import Trial
 from hopguard.telemetry._chains.drawing import counted, printable
 
@@ -36,8 +36,9 @@ class DraftFile:
         evidence = self._evidence
         lines = [*self._header(trial, notes), "", *self._limits(), "", *self._budget()]
         reads = evidence.would_get_words + evidence.got_words + evidence.withheld
-        for agent in sorted({*(agent for agent, _ in evidence.has_list), *reads} - {""}):
-            lines += ["", *self._agent(agent)]
+        for agent in sorted({*(agent for agent, _ in evidence.has_list), *reads}):
+            unwritten = [f"# The agent {mention(agent)} has no rules: TOML can't hold its name."]
+            lines += ["", *(self._agent(agent) if can_be_written(agent) else unwritten)]
         return "\n".join(lines) + "\n"
 
     def _header(self, trial: Trial, notes: list[str]) -> Iterator[str]:
@@ -57,7 +58,7 @@ class DraftFile:
 
     def _limits(self) -> Iterator[str]:
         evidence = self._evidence
-        if can_be_a_name(evidence.guard):
+        if evidence.guard.strip() and can_be_written(evidence.guard):
             yield f"name = {quoted(evidence.guard)}"
         yield self._limit("max_hops")
         if (deepest := evidence.peaks["max_hops"]).most:
@@ -96,6 +97,8 @@ class DraftFile:
                 f"# {figure} is not set: the spans of {counted(lacking, 'request')} don't show it. "
                 'Record again with mode="observe".'
             )
+        if figure == "max_tool_repeats":
+            return f"# {figure} is not set: TOML can't hold the name of a tool that polls."
         return f"# {figure} is not set: no request reported any."
 
     def _agent(self, agent: str) -> Iterator[str]:
@@ -110,7 +113,7 @@ class DraftFile:
             elif (agent, option) in evidence.in_code:
                 yield f"# {option} is not set: its decorator sets it."
             elif requests:
-                yield f"# {option} is not set: the spans don't show them all."
+                yield f"# {option} is not set: the spans don't show every name in full."
         for tool in sorted(evidence.forbidden[agent] - set(evidence.lists[agent, "tools"])):
             yield f"# {mention(tool)} is left out: calling it broke a rule."
         yield from self._words(agent)

@@ -31,7 +31,9 @@ def run(args: argparse.Namespace) -> int:
     try:
         player = Player(Guard.from_file(args.policy, mode="enforce"))
     except ConfigurationError as error:
-        raise CommandError(str(error)) from None
+        swapped = any(source.endswith(".toml") for source in args.sources)
+        hint = f"{args.policy} is no policy file. The policy comes first, and then the traces."
+        raise CommandError(hint if swapped else str(error)) from None
     return with_archive(partial(_replay, args, player))
 
 

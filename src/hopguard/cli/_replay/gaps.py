@@ -55,7 +55,7 @@ def lacking(recording: Recording) -> str:
         return _LOST
     if recording.carried:
         return _CARRIED
-    return "" if recording.counted else _NO_NOTES
+    return "" if recording.ending is not None else _NO_NOTES
 
 
 def gaps_in(recording: Recording, policy: Policy, *, blocked: bool) -> Iterator[Gap]:
@@ -85,6 +85,8 @@ def gaps_in(recording: Recording, policy: Policy, *, blocked: bool) -> Iterator[
 def _repeats(recording: Recording, policy: Policy, why: str, blocked: bool) -> Iterator[Gap]:
     """What happened no more often than its limit, whatever was said, can't have passed that."""
     most, rules = policy.limits.max_repeats, policy.tool_rules
+    if rules.max_repeats is not None and not (why or recording.counted):
+        yield Gap("max_tool_repeats", "too many calls never came to the gate for all to be noted")
     if not (why or blocked):
         return
     seen = Counter((one.step.kind, one.step.agent, one.step.name) for one in recording.steps)
@@ -98,8 +100,11 @@ def _repeats(recording: Recording, policy: Policy, why: str, blocked: bool) -> I
             for (kind, _, name), n in seen.items()
             if kind == "tool" and not matches(name, rules.repeatable)
         )
-        unseen = recording.carried or recording.handoffs_only or recording.ending is not None
-        if unseen or max(calls, default=0) > rules.max_repeats:
+        unseen = recording.carried or recording.handoffs_only
+        # Each model call may have asked for a tool that doesn't exist, which leaves no span.
+        spent = recording.chain.request and recording.chain.request.spent
+        most_calls = max([spent.model_calls if spent else 0, *calls])
+        if unseen or most_calls > rules.max_repeats:
             yield Gap("max_tool_repeats", why)
 
 

@@ -186,7 +186,7 @@ class _Playback:
         branch = self._branches[place.branch[0]] if place and place.branch else ledger.root.repeats
         activity = None if one.spanless else Activity("tool", turn)
         # The number of the call stands for its arguments. With none, it is like no other call.
-        same = note.call if note and note.call and not self._recording.handoffs_only else object()
+        same = note.call if note and note.call else object()
         ledger.asked_by(turn, self._model_turn(place, branch))
         refusals = ledger.ask_tool(turn, branch, names, same, self._made.get(one), activity)
         self._take(refusals, one)

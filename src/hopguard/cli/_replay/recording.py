@@ -50,6 +50,7 @@ class Recording:
         if self.ending is not None:
             self.steps += map(_spanless, self.ending.spanless)
             self.steps.sort(key=lambda one: one.note.at if one.note else 0)
+            self._forget_unsure_repeats(self.ending)
         else:
             self.steps.sort(key=lambda one: one.seconds)
             for one in self.steps:
@@ -63,6 +64,14 @@ class Recording:
         self.healthy = is_healthy(chain) or (
             self.outside and not any(one.step.failed for one in self.steps)
         )
+
+    def _forget_unsure_repeats(self, ending: StepNote) -> None:
+        """Two identical calls are no loop if one that was not noted may have come between them."""
+        if self.handoffs_only or ending.left_out:
+            last = 0 if self.handoffs_only else max((n.at for n in ending.spanless), default=0)
+            for one in self.steps:
+                if one.note is not None and one.note.at > last:
+                    one.note.call = None
 
     def _lacks_spans(self, ending: StepNote | None) -> bool:
         request = self.chain.request
