@@ -169,7 +169,7 @@ def test_any_names_stay_text_and_match_only_themselves(names):
     plan = (first, one), (second, other, other, other)
     with recording() as recorder:
         serve(recorder.guard(name=name), *plan)
-        recorder.edit_spans(lambda span, _: span.update(traceId=name))
+        recorder.edit_spans(lambda span, _: span.update(traceId=f"{name}0"))
         draft = recorder.draft()
         assert all(line.isprintable() for line in draft.split("\n"))
         policy = tomllib.loads(draft)

@@ -92,7 +92,7 @@ def test_a_condition_on_arguments_is_judged_only_if_they_were_captured(recorder,
     assert recorder.replay(policy, "--strict").status == 1
 
     recorder.traces.unlink()
-    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "true")
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "SPAN_ONLY")
     serve(recorder.guard(), *REFUND)
     assert recorder.replay(policy).status == 1
     assert SECRET not in recorder.run_replay(policy, "--json").out
@@ -157,6 +157,16 @@ def test_a_tool_that_the_apps_loop_runs_belongs_to_the_agent_that_picked_it(reco
     guard, found = recorder.enforcing()
     run(guard)
     assert found == []
+
+
+def test_taking_notes_fails_no_agent_whose_result_cannot_be_read(recorder):
+    class Closed(dict):
+        def values(self):
+            raise OSError
+
+    guard, result = recorder.guard(), Closed(a=1)
+    with guard.request(TEXT):
+        assert guard.agent(name="a")(lambda task: result)(TEXT) is result
 
 
 def test_a_call_outside_any_request_fails_unless_the_policy_allows_it(recorder):

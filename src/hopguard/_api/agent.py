@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from opentelemetry import context as otel
@@ -251,7 +252,8 @@ class AgentCall(GuardedCall, AgentStart):
         if active.request.ledger.binds_tools_of(active.turn):
             self.note_picks(value)
         elif (witness := active.request.ledger.witness) is not None:
-            witness.picks.setdefault(active.turn, set()).update(picks_in(value, _tool_name))
+            with suppress(Exception):  # no rule needs it, so an odd result must not fail the agent
+                witness.picks.setdefault(active.turn, set()).update(picks_in(value, _tool_name))
         if type(value) is not Handoff and isinstance(value, str):
             self._said(value)
         if decorated.handoff is not None:

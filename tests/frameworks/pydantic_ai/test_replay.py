@@ -1,0 +1,6 @@
+from tests.frameworks.pydantic_ai.driver import driver
+from tests.replay.frameworks import ReplayCases
+
+
+class TestReplay(ReplayCases):
+    driver = driver
