@@ -12,7 +12,7 @@ from hopguard.core.policy import Policy
 from hopguard.core.rulings import Rulings
 from hopguard.core.tool_log import ToolLog, ToolRules, hash_of
 from hopguard.core.turns import AgentTurn, ModelTurn
-from hopguard.core.witness import Witness
+from hopguard.core.witness import Note, Witness
 
 
 class Spending(Rulings):
@@ -111,6 +111,18 @@ class Spending(Rulings):
         if turn is not None:
             turn.tool_calls += 1
         return violations
+
+    def note_again(self, names: Sequence[str], first_start: Sequence[str]) -> Note | None:
+        """Note a call that an earlier gate has counted, with what that gate said of it."""
+        if self.witness is None:
+            return None
+        with self.lock:
+            self._meter()
+            return {**self.witness.step(self.total), "again": [list(names), list(first_start)]}
+
+    def start_counted_tool(self, names: Sequence[str]) -> None:
+        """The gate has let a call through that an earlier gate has counted."""
+        self.tool_log.started.update(names)
 
     def finish_tool(self, names: Sequence[str]) -> None:
         """A call has ended with no error."""

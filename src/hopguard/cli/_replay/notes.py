@@ -45,6 +45,8 @@ class StepNote(CallPlace):
     made: int | None = None
     passed: int | None = None
     ran: int | None = None
+    # At a second gate: the names by which the first knew the call, and those that it started.
+    again: tuple[tuple[str, ...], tuple[str, ...]] | None = None
     picker: CallPlace | None = None
     tool: str = ""  # where no span says it
     # Of a request.

@@ -188,21 +188,28 @@ class _Playback:
         # The number of the call stands for its arguments. With none, it is like no other call.
         same = note.call if note and note.call else object()
         ledger.asked_by(turn, self._model_turn(place, branch))
-        refusals = ledger.ask_tool(turn, branch, names, same, self._made.get(one), activity)
+        earlier = gate.EarlierGate(*note.again) if note and note.again else None
+        made_at = self._made.get(one)
+        refusals = [] if earlier else ledger.ask_tool(turn, branch, names, same, made_at, activity)
         self._take(refusals, one)
         if refusals or activity is None:
             return
-        refusals = self._judge(one, turn)
+        refusals = self._judge(one, turn, earlier)
         self._take(refusals, one)
         if any(violation.mode == "enforce" for violation in refusals):
             ledger.settle_tool(activity, progress=True)
-            self._blocked += one.took_place
+            self._blocked += one.took_place and earlier is None
             self._over |= one.leads_on
         elif one.took_place:
             self._running[one] = activity
-            self._take(ledger.start_tool(turn, names), one)
+            if earlier is None:
+                self._take(ledger.start_tool(turn, names), one)
+            else:
+                ledger.start_counted_tool(names)
 
-    def _judge(self, one: RecordedStep, turn: AgentTurn | None) -> list[Violation]:
+    def _judge(
+        self, one: RecordedStep, turn: AgentTurn | None, earlier: gate.EarlierGate | None
+    ) -> list[Violation]:
         ledger, (tool, *aliases) = self._ledger, one.names
         naming = self._player.policy.constraints.naming
         rules = [rule for name in (tool, *aliases) for rule in naming(name)]
@@ -212,7 +219,7 @@ class _Playback:
             if reason := gaps.why_not(rule, *known):
                 self._result.gaps.add(Gap(f"constraint {rule.constraint.id}", reason))
         ledger.judge_by(self._player.decidable.among(*known))
-        verdict = gate.judge(ledger, turn, tool, lambda: arguments or {}, aliases)
+        verdict = gate.judge(ledger, turn, tool, lambda: arguments or {}, aliases, earlier)
         for rule in verdict.approvals:
             if one.step.approval in ("refused", "timeout"):
                 verdict.refuse(rule, one.step.approval)
