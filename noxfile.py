@@ -71,14 +71,15 @@ def lint(session):
 def tests(session):
     """The library with no extra installed."""
     install(session, "", "pytest-xdist", "opentelemetry-exporter-otlp-json-file")
-    pytest(session, *CORE, "tests/cli", "--ignore", "tests/cli/test_report_jaeger.py")
+    commands = "tests/cli", "tests/replay", "--ignore", "tests/cli/test_report_jaeger.py"
+    pytest(session, *CORE, *commands)
 
 
 @nox.session(python=PYTHONS)
 def pythons(session):
     """The library and its conditions on each supported Python."""
     install(session, "cel,remote", "pytest-xdist")
-    pytest(session, *CORE, "tests/rules")
+    pytest(session, *CORE, "tests/rules", "tests/replay")
 
 
 @nox.session(python=PYTHONS[0], venv_backend="uv")

@@ -8,7 +8,7 @@ import pytest
 
 from tests.pages import ROOT, blocks, run
 
-INSTALL, TEST = blocks("README.md", "sh")
+INSTALL, TEST = blocks("README.md", "sh")[:2]
 pytestmark = pytest.mark.timeout(1200)
 
 

@@ -16,6 +16,7 @@ _COMMANDS = {
     "demo": "Run scripted agents through the guard and draw each chain.",
     "run": "Run a program with its agent frameworks guarded, and no change to its code.",
     "report": "Sum up traces from Jaeger or a JSON file, and suggest max_hops.",
+    "replay": "List what a policy would have refused in recorded requests.",
     "check": "List the mistakes in a guard's rules and routes.",
 }
 
