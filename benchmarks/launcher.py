@@ -11,7 +11,7 @@ from pathlib import Path
 from hopguard._launch.watcher import put_first
 
 ROUNDS = 41
-PYTHON = [sys.executable, "-c", "import json, logging, asyncio"]
+PYTHON = [sys.executable, "-c", "pass"]
 RUN = [sys.executable, "-m", "hopguard", "run"]
 
 
