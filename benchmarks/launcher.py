@@ -1,11 +1,10 @@
 """What `hopguard run` adds to the start of a Python process that imports no framework."""
 
 import os
-import resource
-import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from hopguard._launch.watcher import put_first
@@ -15,17 +14,17 @@ PYTHON = [sys.executable, "-c", "pass"]
 RUN = [sys.executable, "-m", "hopguard", "run"]
 
 
-def cpu_ms(command, variables=None):
-    def used():
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-    before = used()
+def took_ms(command, variables=None):
+    began = time.perf_counter()
     subprocess.run(command, env=variables, check=True, stderr=subprocess.DEVNULL)
-    return 1000 * (used() - before)
+    return 1000 * (time.perf_counter() - began)
 
 
 def added(command, variables=None):
-    return statistics.median(cpu_ms(command, variables) - cpu_ms(PYTHON) for _ in range(ROUNDS))
+    """Compare the fastest of each, since a busy machine only ever slows a start down."""
+    pairs = [(took_ms(command, variables), took_ms(PYTHON)) for _ in range(ROUNDS)]
+    launched, plain = zip(*pairs, strict=True)
+    return min(launched) - min(plain)
 
 
 put_first(watched := dict(os.environ))
