@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from opentelemetry import context as otel
@@ -250,6 +251,9 @@ class AgentCall(GuardedCall, AgentStart):
         decorated, active = self._decorated, self.active
         if active.request.ledger.binds_tools_of(active.turn):
             self.note_picks(value)
+        elif (witness := active.request.ledger.witness) is not None:
+            with suppress(Exception):  # no rule needs it, so an odd result must not fail the agent
+                witness.picks.setdefault(active.turn, set()).update(picks_in(value, _tool_name))
         if type(value) is not Handoff and isinstance(value, str):
             self._said(value)
         if decorated.handoff is not None:
@@ -292,7 +296,7 @@ class AgentCall(GuardedCall, AgentStart):
             self._borrowed = active.wrapped = True
         else:
             self.own, self.task = decorated.rules, prompt if isinstance(prompt, str) else ""
-            if request.ledger.watches_tools and (caller := position.branch.within) is not None:
+            if request.ledger.counts_tools and (caller := position.branch.within) is not None:
                 request.ledger.delegated(caller, id(owner()))
             self.active = active = start_agent(request, name, position, self, self.trace_context)
             self.started = True
