@@ -22,6 +22,11 @@ def test_the_page_runs(page, tmp_path):
     assert run_page(page, tmp_path)
 
 
+def test_the_glossary_shows_the_whole_drawing(tmp_path):
+    (drawing,) = blocks("docs/glossary.md", "text")
+    assert run_page("docs/glossary.md", tmp_path).split() == drawing.split()
+
+
 def test_the_readme_example_runs(tmp_path):
     (code,), (expected,) = blocks("README.md", "python"), blocks("README.md", "text")
     printed = run(["python", "-c", code], tmp_path)
