@@ -1,9 +1,11 @@
+import ast
 import inspect
 import re
 
 import pytest
 
 import hopguard
+from hopguard.core.options import AgentOptions
 from hopguard.telemetry import _names
 from tests.pages import ROOT, blocks, read, run, run_page
 
@@ -61,3 +63,24 @@ def test_the_reference_has_every_name():
     reference = read("docs/reference.md")
     names = [*hopguard.__all__, *members, *options, *telemetry]
     assert [name for name in names if not re.search(rf"`{name}[`(]", reference)] == []
+
+
+def options_under(heading):
+    """The first cell of each row of that section's table, less the rows that name a group."""
+    section = read("docs/reference.md").split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return sorted(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE))
+
+
+def test_one_table_has_every_guard_option():
+    assert options_under("Guard options") == sorted(inspect.signature(hopguard.Guard).parameters)
+
+
+def test_one_table_has_every_agent_option():
+    # Only the overloads of Guard.agent name its own options, and Python 3.10 doesn't keep those.
+    own = {
+        argument.arg
+        for node in ast.walk(ast.parse(inspect.getsource(hopguard.Guard)))
+        if isinstance(node, ast.FunctionDef) and node.name == "agent"
+        for argument in node.args.kwonlyargs
+    }
+    assert options_under("Agent options") == sorted({*own, *AgentOptions.__annotations__})
