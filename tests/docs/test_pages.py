@@ -30,9 +30,21 @@ def test_the_glossary_shows_the_whole_drawing(tmp_path):
 
 
 def test_the_readme_example_runs(tmp_path):
-    (code,), (expected,) = blocks("README.md", "python"), blocks("README.md", "text")
+    (code,), (_, expected) = blocks("README.md", "python"), blocks("README.md", "text")
     printed = run(["python", "-c", code], tmp_path)
     assert all(line in printed for line in expected.splitlines())
+
+
+def test_the_readme_shows_what_the_demo_draws(tmp_path):
+    drawing, _ = blocks("README.md", "text")
+    printed = run(["python", "-m", "hopguard", "demo"], tmp_path)
+    assert " ".join(drawing.split()) in " ".join(printed.split())
+
+
+def test_the_readme_lists_every_page():
+    table = read("README.md").split("\n## Manual\n")[1]
+    pages = [page.name for page in ROOT.glob("docs/*.md")]
+    assert [page for page in pages if f"](docs/{page})" not in table] == []
 
 
 @pytest.mark.parametrize("page", PAGES)
