@@ -23,6 +23,7 @@ from hopguard.core.ledger import Ledger
 from hopguard.core.paths import Repeats
 from hopguard.core.records import ApprovalRequest
 from hopguard.core.turns import AgentTurn
+from hopguard.core.witness import Note
 from hopguard.telemetry import _names as names
 from hopguard.telemetry._control_flow import is_failure
 from hopguard.telemetry._failures import log_failure
@@ -39,8 +40,9 @@ class Repeat(NamedTuple):
     """What is needed to tell whether a call repeats another."""
 
     branch: Repeats
-    arguments: Callable[[], Any]  # as the model gave them; called only under max_tool_repeats
+    arguments: Callable[[], Any]  # as the model gave them; called only if calls are compared
     made_at: int | None = None
+    picker: AgentTurn | None = None  # whose call it would be, if that agent had `tools`
 
 
 def count_call(
@@ -50,13 +52,16 @@ def count_call(
     repeat: Repeat,
     activity: Activity | None = None,
 ) -> list[Violation]:
-    arguments = repeat.arguments() if ledger.tool_rules.max_repeats else None
-    return ledger.ask_tool(turn, repeat.branch, names, arguments, repeat.made_at, activity)
+    arguments = repeat.arguments() if ledger.compares_calls else None
+    return ledger.ask_tool(
+        turn, repeat.branch, names, arguments, repeat.made_at, activity, repeat.picker
+    )
 
 
 class GatedCall:
     __slots__ = (
         "_activity",
+        "_note",
         "_started",
         "args",
         "earlier",
@@ -87,6 +92,7 @@ class GatedCall:
         self.names = (tool, *aliases)
         self._started = False
         self._activity: Activity | None = None
+        self._note: Note | None = None  # of a call that has no activity here
         self.args: dict[str, Any] | None = None  # as the rules saw them, if any looked
         self.verdict: gate.Verdict | None = None  # unless there was nothing to judge
         self.is_first = tool not in request.ledger.tool_log.started
@@ -140,13 +146,15 @@ class GatedCall:
     def end(self, error: BaseException | None = None, *, succeeded: bool = True) -> None:
         ledger = self.request.ledger
         started, handle, self._started, self.handle = self._started, self.handle, False, None
-        if started and succeeded and error is None and not self.failed:
+        if ran := started and succeeded and error is None and not self.failed:
             ledger.finish_tool(self.names)
         if self._activity is not None:
             ledger.settle_tool(self._activity, progress=True)
             if ledger.purse is not None:
                 ledger.purse.stop(self._activity)
         if handle is not None:
+            note = self._activity.note if self._activity else self._note
+            self.request.recorder.tool_ending(handle, self.names[1:], note, ran)
             handle.end(error)
 
     def take_back(self) -> None:
@@ -170,9 +178,9 @@ class GatedCall:
         if self.handle is not None and request.recorder.captures:
             with suppress(Undecidable):
                 self.handle.set(names.TOOL_ARGUMENTS, json.dumps(arguments(), ensure_ascii=False))
-        if self.earlier is not None:
-            pass  # it is judged again, but not counted again
-        elif ledger.watches_tools:
+        if self.earlier is not None:  # it is judged again, but not counted again
+            self._note = ledger.note_again(self.earlier.names, self.earlier.first_start)
+        elif ledger.counts_tools:
             self._activity = Activity("tool", self.turn, id(owner()))
             found = count_call(ledger, self.turn, self.names, repeat, self._activity)
             request.report(found, self.handle)
