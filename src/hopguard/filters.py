@@ -14,13 +14,13 @@ __all__ = ["keep_last", "remove_system", "remove_tools"]
 
 
 def remove_system(messages: Sequence[Any]) -> list[Any]:
-    """Drop system and developer messages."""
+    """Return the messages without any system or developer message."""
     pairs = zip(messages, read_all(messages), strict=True)
     return [item for item, message in pairs if message.role != "system"]
 
 
 def remove_tools(messages: Sequence[Any]) -> list[Any]:
-    """Drop tool calls and their results, and keep what was said beside them."""
+    """Return the messages without tool calls and their results. Text beside a call is kept."""
     kept = []
     for item, message in zip(messages, read_all(messages), strict=True):
         if not (message.calls or message.results or message.role == "tool"):
@@ -31,7 +31,13 @@ def remove_tools(messages: Sequence[Any]) -> list[Any]:
 
 
 def keep_last(n: int) -> Callable[[Sequence[Any]], list[Any]]:
-    """Keep the system prompt and the last ``n`` messages, less any tool result without its call."""
+    """Return a filter that keeps the system prompt and the last ``n`` messages.
+
+    The filter also drops a tool result whose call was cut off.
+
+    Raises:
+        ConfigurationError: ``n`` isn't a whole number, 0 or more.
+    """
     require(isinstance(n, int) and n >= 0, "n", "a whole number, 0 or more", n)
 
     def keep(messages: Sequence[Any]) -> list[Any]:

@@ -43,9 +43,30 @@ F = TypeVar("F")
 
 
 class Guard:
-    """A policy for a team of agents. Safe to share between threads and tasks.
+    """Sets the rules for a team of agents, and checks each handoff and tool call against them.
 
-    docs/reference.md describes each option.
+    Put a framework's app under it with `hopguard.instrument`. In your own code, use
+    ``@guard.workflow``, ``@guard.agent`` and ``@guard.tool``. One guard can serve all your
+    requests, from any thread or task.
+
+    These are the options that most apps need. docs/reference.md lists them all.
+
+    Args:
+        max_hops: The most handoffs in a row, along one branch of a request.
+        max_total_hops: The most handoffs in a whole request. The default is 100, or ``max_hops``
+            if that is larger.
+        max_repeats: How often a sender may say the same thing to the same receiver, with no tool
+            run in between.
+        max_tool_repeats: How often an agent may repeat the same tool call.
+        repeatable: The tools that poll, to which ``max_tool_repeats`` doesn't apply.
+        budget: The tool calls, model calls, tokens and time that one request may use.
+        corrections: How many times in a request a model is told of a mistake, and may try again.
+        fallback_message: The answer that a run gives, instead of raising, when a limit stops it.
+        constraints: The rules for every request, as `Constraint` objects or dicts.
+        mode: ``"enforce"``, or ``"observe"`` to record violations without acting on them.
+
+    Raises:
+        ConfigurationError: An option has an invalid value.
     """
 
     def __init__(
@@ -148,21 +169,30 @@ class Guard:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Guard:
-        """Build a guard from a TOML policy. ``overrides`` replace the file's top-level keys."""
+        """Build a guard from a TOML policy file.
+
+        ``overrides`` are `Guard` options. They replace the file's top-level keys.
+
+        Raises:
+            ConfigurationError: The file can't be read, or has a mistake.
+        """
         from hopguard._api.policy_file import load
 
         return load(cls, path, overrides)
 
     @property
     def name(self) -> str:
+        """The name that this guard has in spans and metrics."""
         return self._config.policy.name
 
     @property
     def mode(self) -> Mode:
+        """``"enforce"``, or ``"observe"`` if the guard only records violations."""
         return self._config.policy.mode
 
     @property
     def constraints(self) -> tuple[Constraint, ...]:
+        """The constraints that apply to every request."""
         return copies(self._config.policy.constraints.rules)
 
     @overload
@@ -192,7 +222,22 @@ class Guard:
     ) -> F: ...
 
     def agent(self, fn: Any = None, /, **given: Any) -> Any:
-        """Guard an agent: count its hops, restore its prompt and check its handoffs."""
+        """Mark a function as an agent. Use it as ``@guard.agent`` or ``@guard.agent(...)``.
+
+        The guard counts the agent's hops and checks its handoffs. If its prompt lacks the user's
+        words or the constraints, the guard puts them back. Calling the agent raises a `Violation`
+        if that breaks a rule, or `NoRequest` if no request is open.
+
+        Args:
+            name: The agent's name. The default is the function's.
+            name_from: The parameter or dotted path that holds the name, such as ``"self.name"``.
+                Use it when one function serves several agents.
+            prompt: The parameter that holds the prompt. The default is the one called ``prompt``,
+                ``task`` or ``messages``.
+            handoff: A function that turns the agent's result into a `Handoff` or ``None``. Use it
+                when the agent returns a type of your own.
+            **options: The agent's rules, as for `declare`.
+        """
 
         def decorate(function: Any, bound_to: Any) -> DecoratedAgent:
             options, inner = given, decorated_of(function)
@@ -211,7 +256,12 @@ class Guard:
     def tool(self, fn: F, /, *, name: str | None = None) -> F: ...
 
     def tool(self, fn: Any = None, /, *, name: str | None = None) -> Any:
-        """Gate a tool: its body runs only if no constraint forbids the call."""
+        """Mark a function as a tool, so that the guard checks each call before it runs.
+
+        Put it below any framework's decorator. ``name`` is the name that rules use, and defaults to
+        the function's. A forbidden call raises `ToolBlocked`. A call can also raise
+        `ToolLoopDetected` or `BudgetExceeded`, or `NoRequest` if no request is open.
+        """
 
         def decorate(function: Any, bound_to: Any) -> DecoratedTool:
             decorated = DecoratedTool(self._config, function, name)
@@ -233,7 +283,17 @@ class Guard:
     def workflow(
         self, fn: Any = None, /, *, prompt: str | None = None, conversation_from: str | None = None
     ) -> Any:
-        """Put a request around each call of your own loop, or join the one that is open."""
+        """Mark the function that handles one user message, so that each call runs in a request.
+
+        If a request is already open, the call joins it. The exception is a call with different text
+        from another task or pool thread, outside any agent, which may be serving another user.
+
+        Args:
+            prompt: The parameter that holds the user's text or messages. The default is the one
+                called ``prompt``, ``task`` or ``messages``.
+            conversation_from: The parameter or dotted path that holds the conversation's ID, such
+                as ``"thread.id"``.
+        """
         return _decorate(
             fn,
             lambda function, _: DecoratedWorkflow(
@@ -242,7 +302,17 @@ class Guard:
         )
 
     def declare(self, name: str, **options: Unpack[AgentOptions]) -> None:
-        """Give rules to an agent that no decorator names, or to all that a glob matches."""
+        """Set the rules of an agent that has no ``@guard.agent``, such as a framework's agent.
+
+        Args:
+            name: The agent's name, or a glob such as ``"search_*"``.
+            **options: Its rules, such as ``tools`` (the only tools that it may call), ``hands_to``
+                (the only agents that it may hand off to) and ``verbatim``. docs/reference.md lists
+                them all.
+
+        Raises:
+            ConfigurationError: An option is invalid, or conflicts with an earlier declaration.
+        """
         self._config.policy.declare(name, rules.agent_rules(options))
 
     def request(
@@ -253,7 +323,20 @@ class Guard:
         earlier: Iterable[str] = (),
         conversation_id: str | None = None,
     ) -> RequestBlock:
-        """Start a request with the user's exact words, in a ``with`` or ``async with`` block."""
+        """Start a request for one user message. Use it with ``with`` or ``async with``.
+
+        The block yields a `Request`. If a violation stops the request, leaving the block raises it,
+        even if your code caught it inside. It isn't raised if a run has given a last answer for it.
+
+        Args:
+            text: The user's exact words.
+            constraints: More constraints, for this request only.
+            earlier: The user's earlier messages in this conversation, oldest first.
+            conversation_id: An ID for the conversation, which goes on the spans.
+
+        Raises:
+            ValueError: The guard enforces, and ``text`` has over 1,000,000 characters.
+        """
         turns, added = check_words(text, earlier), compile_rules(constraints)
         check_length(text, self.mode)
 
@@ -265,7 +348,15 @@ class Guard:
         return RequestBlock(begin)
 
     def count_model_call(self, tokens: int = 0) -> None:
-        """Call after each model call that no adapter sees. Raises if a budget is now spent."""
+        """Count one model call and its ``tokens``, for the budget and the trace.
+
+        Call it after each model call that your own code makes. An instrumented framework counts its
+        agents' calls for you.
+
+        Raises:
+            BudgetExceeded: The request has now gone over its budget.
+            NoRequest: No request is open.
+        """
         rules.count("tokens", tokens, 0)
         if (scope := open_scope(self._config)) is None:
             if self._config.require_request:
@@ -282,7 +373,16 @@ class Guard:
         request.report(request.ledger.check_budget(turn), request.recorder.workflow)
 
     def resume(self, token: str, max_age: float = 86400) -> RequestBlock:
-        """Continue the request that ``request.snapshot()`` saved."""
+        """Continue a request that `Request.snapshot` saved. Use it like `request`.
+
+        Args:
+            token: The string that ``snapshot()`` returned.
+            max_age: The age in seconds after which the token is refused.
+
+        Raises:
+            ConfigurationError: The guard has no ``keys``.
+            EnvelopeRejected: On entering the block, if the token is too old or can't be trusted.
+        """
         from hopguard._remote.snapshots import resume
 
         return RequestBlock(resume(self._config, token, max_age))
@@ -294,7 +394,19 @@ class Guard:
         *,
         constraints: Iterable[ConstraintLike] = (),
     ) -> Any:
-        """Call ``agent(text)``, follow each handoff, and return the first result that isn't one."""
+        """Call an agent, follow each handoff, and return the first result that isn't a handoff.
+
+        If a limit stops the run and the guard has a ``fallback_message``, it returns that text.
+
+        Args:
+            agent: A function that has ``@guard.agent``, or its name.
+            text: The user's exact words.
+            constraints: More constraints, for this request only.
+
+        Raises:
+            Violation: An agent broke a rule.
+            ConfigurationError: An agent is async (use `arun`), is a generator, or isn't guarded.
+        """
         return AgentLoop(self._config, self._agents, agent, text, constraints).run()
 
     def arun(
@@ -308,7 +420,11 @@ class Guard:
         return AgentLoop(self._config, self._agents, agent, text, constraints).run_async()
 
     def transfer_tools(self, sender: str) -> list[TransferTool]:
-        """Return a ``transfer_to_<name>`` tool for each other agent that ``sender`` may pick."""
+        """Return a `transfer_tool` for each other agent that ``sender`` may hand off to.
+
+        Raises:
+            ConfigurationError: The guard doesn't know ``sender``.
+        """
         from hopguard._api.transfer import transfer_tools
 
         return transfer_tools(self._config.policy, sender)
@@ -316,18 +432,30 @@ class Guard:
     def transfer_tool(
         self, receiver: str, *, name: str | None = None, description: str | None = None
     ) -> TransferTool:
+        """Return a tool with which a model can hand off to ``receiver``.
+
+        Offer the model the tool's ``name``, ``description`` and ``parameters``. Calling the tool
+        with the model's arguments returns a `Handoff`. The default name is
+        ``transfer_to_<receiver>``.
+
+        Raises:
+            ConfigurationError: The guard doesn't know ``receiver``, or ``name`` isn't valid.
+        """
         from hopguard._api.transfer import transfer_tool
 
         return transfer_tool(self._config.policy, receiver, name, description)
 
     def check(self, *, tools: Iterable[str] = ()) -> list[Finding]:
-        """List mistakes in the set-up. ``tools`` names those that no decorator does."""
+        """Return the mistakes in this guard's set-up, such as a rule that matches no tool.
+
+        Name in ``tools`` those that have no ``@guard.tool``, such as a framework's.
+        """
         from hopguard._api.check import check
 
         return check(self._config, self._agents, {*self._tools, *rules.names("tools", tools)})
 
     def routes(self) -> list[tuple[str, str]]:
-        """List the sender and receiver of each handoff that the rules allow."""
+        """Return each ``(sender, receiver)`` pair that the rules allow."""
         from hopguard._api.check import routes
 
         return routes(self._config.policy)

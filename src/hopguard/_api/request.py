@@ -14,7 +14,10 @@ from hopguard.core.records import Constraint, ConstraintLike
 
 
 class Request:
-    """A read-only view of one request. It stays readable after the request has ended."""
+    """The state of one request, from ``with guard.request(...) as request``.
+
+    You can still read it after the request has ended.
+    """
 
     __slots__ = ("_request",)
 
@@ -23,40 +26,51 @@ class Request:
 
     @property
     def text(self) -> str:
+        """The user's words."""
         return self._request.ledger.text
 
     @property
     def hops(self) -> int:
-        """The hops of all branches together."""
+        """The number of hops so far, in all branches together."""
         return self._request.ledger.total
 
     @property
     def path(self) -> tuple[str, ...]:
-        """The longest path so far."""
+        """The names of the agents on the longest path so far."""
         longest = self._request.ledger.longest
         return longest.names() if longest else ()
 
     @property
     def constraints(self) -> tuple[Constraint, ...]:
+        """The guard's constraints, and those added for this request."""
         return copies(self._request.ledger.constraints.rules)
 
     @property
     def violations(self) -> tuple[Violation, ...]:
+        """The violations so far, including those that didn't stop the request."""
         return tuple(self._request.ledger.violations)
 
     @property
     def trace_id(self) -> str | None:
-        """32 hex digits, or ``None`` with no tracer provider."""
+        """The trace's ID as 32 hex digits, or ``None`` if there is no tracer provider."""
         return self._request.ledger.trace_id
 
     def add_constraint(self, constraint: ConstraintLike) -> None:
-        """Tighten this request from now on. Nothing loosens one."""
+        """Add a constraint for the rest of this request. It can't be removed again.
+
+        Raises:
+            ConfigurationError: The request has ended.
+        """
         if self._request.ended:
             raise ConfigurationError("This request has ended, so a constraint would bind nobody.")
         self._request.ledger.tighten(compile_rules([constraint]))
 
     def snapshot(self) -> str:
-        """Return the ledger as one encrypted string, for ``guard.resume``."""
+        """Save the request's state as one encrypted string, which `Guard.resume` can continue.
+
+        Raises:
+            ConfigurationError: The guard has no ``keys``.
+        """
         from hopguard._remote.snapshots import snapshot
 
         return snapshot(self._request)

@@ -210,7 +210,7 @@ def _is_traced_by(scopes: Scopes) -> bool:
 
 
 def current() -> HandoffPackage | None:
-    """Return the running agent's package, or ``None``."""
+    """Return the `HandoffPackage` of the agent that is running, or ``None`` outside an agent."""
     found = [(turn, s) for s in SCOPES.get().values() if not s.request.ended and (turn := s.turn())]
     if not found:
         return None

@@ -19,7 +19,20 @@ CallKind = Literal["tool_calls", "model_calls"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Budget:
-    """Bounds one request: all of its agents, branches and services together."""
+    """What one request may use, across all of its agents, branches and services.
+
+    Each limit is optional. Once one is spent, the guard raises `BudgetExceeded` before the next
+    call starts. It never interrupts a call.
+
+    Args:
+        tool_calls: Tool calls that the guard lets through.
+        model_calls: Calls of the agents' models.
+        tokens: Input and output tokens, as the provider reports them.
+        seconds: Time since the request began, not counting pauses.
+
+    Raises:
+        ConfigurationError: A limit is negative, or has the wrong type.
+    """
 
     tool_calls: int | None = None
     model_calls: int | None = None

@@ -9,9 +9,10 @@ from hopguard.core.ledger import Ledger
 
 
 class CacheScope:
-    """Covers one piece of work that a framework may cache. Make it before the lookup.
+    """Gives suffixes for a cache key, so that no user gets a result made from another's words.
 
-    A result that the guard added nothing to stays everyone's, so a cache works as well as it can.
+    Get one from `Run.cache_scope` before each lookup. If the guard added nothing to the work, its
+    suffix is empty, and the result is shared as before.
     """
 
     def __init__(self, ledger: Ledger) -> None:
@@ -25,7 +26,7 @@ class CacheScope:
         return list(dict.fromkeys([self._suffix(words=True), self._suffix(words=False), ""]))
 
     def hit(self, suffix: str) -> None:
-        """Report a result found under ``suffix``. Whatever is made from it is then as private."""
+        """Report a result found under ``suffix``. What is made from it is kept equally private."""
         if suffix:
             self._ledger.note_shared(words=suffix != self._suffix(words=False))
 

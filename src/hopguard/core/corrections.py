@@ -56,9 +56,9 @@ def call_something_else(tool: str) -> str:
 
 
 def result_for(violation: Violation) -> str:
-    """Return the text to give as the result of a tool call that ``violation`` ended.
+    """Return the text to give the model as the result of a call that ``violation`` refused.
 
-    After a stop it is read on the conversation's next turn, so it asks for nothing.
+    After a stop, the model reads it only on the conversation's next turn, so it asks for nothing.
     """
     if violation.outcome in ("blocked", "corrected"):
         return str(violation)

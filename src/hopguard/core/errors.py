@@ -10,14 +10,26 @@ Outcome = Literal["stopped", "blocked", "corrected", "fallback", "observed"]
 
 
 class ConfigurationError(Exception):
-    """hopguard's API was misused. No agent is at fault, and no request is tripped."""
+    """hopguard was set up or called wrongly.
+
+    It is not a `Violation`: no agent is at fault, and the guard doesn't stop the request for it.
+    """
 
 
 class Violation(Exception):
-    """An agent broke a rule.
+    """An agent broke a rule. Each kind of rule has its own subclass.
 
-    ``str(error)`` may quote a handoff's reason. ``summary`` says the same without anything that
-    a user or a model wrote, and is what goes into spans and logs.
+    ``str(error)`` may quote a model, such as a handoff's reason, so don't show it to a customer.
+
+    Attributes:
+        rule: The name of the rule, such as ``"hop_limit"``.
+        summary: The message without anything that a user or a model wrote. Spans and logs use it.
+        sender: The agent that handed off, or that called the tool.
+        receiver: The agent that it handed off to, if any.
+        tool: The tool that it called, if any.
+        path: The names of the agents on the path so far.
+        constraint_ids: The IDs of the constraints concerned.
+        trace_id: The ID of the request's trace, if it has one.
     """
 
     rule = "violation"
@@ -71,13 +83,16 @@ class HopLimitExceeded(Violation, RuntimeError):
 
 
 class PingPongDetected(HopLimitExceeded):
-    """A sender said the very same thing to a receiver more than ``max_repeats`` times."""
+    """A sender said exactly the same thing to a receiver more than ``max_repeats`` times."""
 
     rule = "ping_pong"
 
 
 class ToolLoopDetected(Violation, RuntimeError):
-    """An agent made the identical tool call more than ``max_tool_repeats`` times."""
+    """An agent made exactly the same tool call more than ``max_tool_repeats`` times.
+
+    If the tool is meant to poll, list it in ``Guard(repeatable=...)``.
+    """
 
     rule = "tool_loop"
 
@@ -89,39 +104,51 @@ class BudgetExceeded(Violation, RuntimeError):
 
 
 class UnknownReceiver(Violation, KeyError):
-    """A handoff names an agent that doesn't exist."""
+    """A handoff names an agent that the guard doesn't know.
+
+    If the agent is real, decorate it, declare it, or list it in ``Guard(agents=...)``.
+    """
 
     rule = "unknown_receiver"
 
 
 class RequestAltered(Violation):
-    """The user's words did not arrive verbatim."""
+    """The user's words were changed or lost on their way to an agent.
+
+    Either a handoff carried a different ``request``, or a prompt lacked the words under
+    ``verbatim="require"``.
+    """
 
     rule = "request_altered"
 
 
 class ConstraintDropped(Violation):
-    """An agent lost a constraint that it was given."""
+    """A constraint is missing from the copy in an agent's handoff, or from its ``echo``."""
 
     rule = "constraint_dropped"
 
 
 class ConstraintAltered(Violation):
-    """An agent edited, added or duplicated a constraint."""
+    """An agent edited, added or duplicated a constraint in the copy that its handoff carries."""
 
     rule = "constraint_altered"
 
 
 class HandoffRefused(Violation):
-    """A handoff took a forbidden route (``route_refused``) or had bad input (``invalid_input``)."""
+    """An agent's rules don't allow a handoff.
+
+    ``rule`` is ``route_refused`` if ``hands_to`` or ``accepts`` forbids it, and ``invalid_input``
+    if its context doesn't fit the receiver's ``input_type``.
+    """
 
     rule = "route_refused"
 
 
 class ToolBlocked(Violation, PermissionError):
-    """A constraint (``tool_blocked``) or the agent's ``tools`` (``tool_not_allowed``) said no.
+    """A tool call was forbidden, and didn't run. The request carries on.
 
-    It leaves the request running.
+    Give ``str(error)`` to the model as the call's result. ``rule`` is ``tool_blocked`` if a
+    constraint forbids the call, and ``tool_not_allowed`` if the agent's ``tools`` doesn't list it.
     """
 
     rule = "tool_blocked"
@@ -129,19 +156,25 @@ class ToolBlocked(Violation, PermissionError):
 
 
 class NoRequest(Violation):
-    """An agent or tool was called outside any request."""
+    """A guarded agent or tool was called outside any request.
+
+    Call it under ``guard.request``, ``@guard.workflow`` or ``guard.run``.
+    """
 
     rule = "no_request"
 
 
 class EnvelopeRejected(Violation):
-    """A snapshot is altered, too old, from another key or from a newer format."""
+    """A snapshot or an envelope can't be trusted.
+
+    It was altered, is too old, was made with another key, or is in a newer format.
+    """
 
     rule = "envelope_rejected"
 
 
 def violation_in(error: BaseException | None) -> Violation | None:
-    """Find the violation that an error is, wraps, or holds as a group of errors."""
+    """Return the violation that ``error`` is, was caused by, or holds in a group, or ``None``."""
     left, seen = [error], set()
     while left:
         if (error := left.pop()) is None or id(error) in seen:

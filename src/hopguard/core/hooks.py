@@ -13,10 +13,11 @@ from hopguard.core.turns import AgentTurn
 
 
 class HookPass:
-    """Give the hooks ``messages``, and give `finish` what they return.
+    """Lets the guard see how the app's hooks edit the user's words.
 
-    Words that we restore after the hooks would slip past a redactor among them. So at an agent's
-    first model call the hooks are also shown each missing turn, which `finish` takes out again.
+    Give the hooks ``messages``, and pass what they return to `finish`. At an agent's first model
+    call, ``messages`` also holds each turn that the guard is about to restore, so that a hook can
+    redact it. `finish` takes those turns out again.
     """
 
     def __init__(
@@ -37,10 +38,10 @@ class HookPass:
             self._add_missing(kept)
 
     def finish(self, items: Sequence[Any], *, may_summarise: bool = False) -> list[Any]:
-        """Take note of the hooks' edits, and return their list without what we put in.
+        """Record the hooks' edits, and return their list without the turns that the guard added.
 
-        Say ``may_summarise`` for a hook whose usual job is to put a summary or a task in the
-        history's place, such as a handoff's filter.
+        Pass ``may_summarise`` for a hook that usually replaces the history with a summary or a
+        task, such as a handoff's filter.
         """
         words, chat = self._ledger.words, messages.read_all(items, self._format)
         theirs = {message.text for message in self._before}

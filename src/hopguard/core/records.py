@@ -13,10 +13,21 @@ from hopguard.core.verbatim import brief, render_constraints
 
 
 class Constraint(BaseModel):
-    """Something that no agent in a request may do.
+    """A rule that binds every agent in a request, such as "never call this tool".
 
-    ``forbids`` is a tool name or a glob. Without it the rule is prose: carried and hashed, but
-    not enforced.
+    The guard enforces a constraint that has ``forbids``. Without it, the constraint is only text:
+    the models are shown it, but nothing makes them obey.
+
+    Attributes:
+        id: A short name for the rule, such as ``"C1"``.
+        forbids: The name of the forbidden tool, or a glob such as ``"delete_*"``.
+        set_by: Who set the rule.
+        description: The rule in words, for the models to read.
+        when: A CEL condition, such as ``"args.amount > 100"``. The tool is forbidden only if it is
+            true. It needs the extra ``cel``.
+        unless_approved: Allow a call if the guard's ``approver`` approves it.
+        mode: With ``"observe"``, the guard only records when this rule would block a call, and
+            agents never see the rule.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, defer_build=True)
@@ -39,10 +50,16 @@ ConstraintLike = Constraint | Mapping[str, Any]
 
 @dataclass
 class Handoff:
-    """What an agent returns to pass control.
+    """What an agent returns to pass control to another agent.
 
-    ``request`` and ``constraints`` are the agent's own copies, if it carries any. They are checked
-    against the ledger and never trusted.
+    Attributes:
+        receiver: The name of the agent that should take over.
+        reason: Why it should take over.
+        task: What it should do.
+        context: Any data for the receiver, which finds it in its `HandoffPackage`.
+        request: The sender's own copy of the user's words, if your app carries one. The guard
+            checks it against the original, and never trusts it.
+        constraints: The sender's own copy of the constraints, which is checked in the same way.
     """
 
     receiver: str | None = None
@@ -55,7 +72,24 @@ class Handoff:
 
 @dataclass(frozen=True, kw_only=True)
 class HandoffPackage:
-    """What a receiver gets. Changing anything inside it changes nothing in the ledger."""
+    """What the guard knows of the handoff that started an agent.
+
+    To get it, annotate one of the agent's parameters with this type, or call `hopguard.current`.
+    Changing anything inside it doesn't change the guard's record of the request.
+
+    Attributes:
+        sender: The agent that handed off, or ``None`` if there was none.
+        receiver: This agent.
+        reason: The reason that the sender gave.
+        task: The task that the sender gave.
+        context: The data that the sender gave.
+        request: The user's words.
+        earlier: The user's earlier messages, oldest first.
+        constraints: The constraints that bind this agent.
+        digest: A SHA-256 hash of those constraints.
+        hop: The number of hops on the path to this agent.
+        path: The names of the agents on that path, ending with this one.
+    """
 
     sender: str | None
     receiver: str
@@ -74,14 +108,22 @@ class HandoffPackage:
     """Why the guard's ``fallback`` agent was called."""
 
     def brief(self) -> str:
-        """Render the user's words, then the constraints, then the task."""
+        """Return a prompt for the receiver: the user's words, the constraints and then the task."""
         rules = render_constraints([describe(c) for c in self.constraints])
         return brief([*self.earlier, self.request, rules], self.task)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ApprovalRequest:
-    """What ``Guard(approver=)`` is asked about: one call of one tool."""
+    """One tool call that the guard's ``approver`` is asked about. Only ``True`` approves it.
+
+    Attributes:
+        tool: The tool's name.
+        args: The call's arguments, by parameter name.
+        agent: The agent that made the call, or ``None`` if there is none.
+        constraint: The constraint that requires the approval.
+        request: The user's words.
+    """
 
     tool: str
     args: dict[str, Any]

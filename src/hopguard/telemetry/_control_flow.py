@@ -8,9 +8,13 @@ _declared: set[type[BaseException]] = set()
 
 
 def declare_control_flow(*exceptions: type[BaseException]) -> None:
-    """Say that these exceptions and their subclasses are no failures.
+    """Name the exceptions that a framework uses to pause or jump, and that aren't failures.
 
-    The span of a tool, an agent or a workflow that one passes through is not marked as an error.
+    A tool, agent or workflow span isn't marked as an error when one of these exceptions, or a
+    subclass, passes through it.
+
+    Raises:
+        ConfigurationError: An argument isn't an exception class.
     """
     for kind in exceptions:
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):

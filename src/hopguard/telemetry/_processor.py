@@ -10,7 +10,10 @@ from hopguard.telemetry._contexts import AGENT_KEY
 
 
 class AgentSpanProcessor(SpanProcessor):
-    """Puts ``gen_ai.agent.name`` on every span that starts while a guarded agent is in control."""
+    """Adds the running agent's name to other libraries' spans, as ``gen_ai.agent.name``.
+
+    `setup` adds it for you. Otherwise, add it to your own tracer provider.
+    """
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         scope = span.instrumentation_scope

@@ -11,7 +11,10 @@ from hopguard.telemetry import _names as names
 
 
 class ServicePerAgentExporter(SpanExporter):
-    """Wraps an exporter, and files each agent's spans under the service `{service}.{agent}`."""
+    """Wraps a span exporter, so that each agent appears as its own service, `{service}.{agent}`.
+
+    Jaeger then gives each agent a colour, and a node in its graph.
+    """
 
     def __init__(self, exporter: SpanExporter) -> None:
         self._exporter = exporter

@@ -16,7 +16,10 @@ __tracebackhide__ = True
 
 
 class CapturedChain:
-    """One request. Each assertion draws it on failing."""
+    """What happened in one request, with assertions for tests.
+
+    An assertion that fails raises `AssertionError`, with a drawing of the chain.
+    """
 
     def __init__(self, session: OpenRequest, capture: Capture) -> None:
         self._request = session
@@ -26,20 +29,23 @@ class CapturedChain:
 
     @property
     def guard(self) -> str:
+        """The guard's name."""
         return self._request.config.policy.name
 
     @property
     def text(self) -> str:
+        """The user's words."""
         return self._request.ledger.text
 
     @property
     def path(self) -> tuple[str, ...]:
-        """The longest line of agents that held control. A refused receiver is not in it."""
+        """The names of the agents on the longest path. A refused receiver is not in it."""
         longest = self._request.ledger.longest
         return longest.names() if longest else ()
 
     @property
     def violations(self) -> list[Violation]:
+        """All the violations, including those that didn't stop the request."""
         return list(self._request.ledger.violations)
 
     @property
@@ -59,32 +65,37 @@ class CapturedChain:
 
     @property
     def answered(self) -> bool:
-        """Whether a stop ended in the guard's `fallback_message`."""
+        """Whether the request was stopped, and ended with the guard's `fallback_message`."""
         return self._request.answered
 
     @property
     def model_calls(self) -> int:
+        """How many model calls were counted."""
         return self._request.ledger.usage.model_calls
 
     @property
     def tool_calls(self) -> int:
-        """How many the guard let through."""
+        """How many tool calls the guard let through."""
         return self._request.ledger.usage.tool_calls
 
     @property
     def tokens(self) -> int:
+        """How many tokens were counted."""
         return self._request.ledger.usage.tokens
 
     def draw(self) -> str:
+        """Return a drawing of the chain, as text."""
         return "\n".join(map(draw_text, self._chains(self._capture.chains())))
 
     def assert_path(self, *agents: str) -> None:
+        """Assert that `path` is exactly these agents, as in `assert_path("triage", "billing")`."""
         if not all(isinstance(agent, str) for agent in agents):
             raise TypeError("assert_path takes the names as separate arguments.")
         if self.path != agents:
             self._fail(f"Expected the path {_arrows(agents)}, but it was {_arrows(self.path)}.")
 
     def assert_no_violations(self) -> None:
+        """Assert that the request broke no rule."""
         if self.violations:
             self._fail(f"Expected no violations, but found {_listed(self.violations)}.")
 
@@ -98,7 +109,10 @@ class CapturedChain:
         tool: str | None = None,
         outcome: Outcome | None = None,
     ) -> Violation:
-        """Return the first violation of `rule`, a name or an error class, that fits the rest."""
+        """Assert that the request has a matching violation, and return the first one.
+
+        `rule` is a rule's name or an error class. Each keyword that you give must match too.
+        """
         for found in self.violations:
             if (
                 _breaks(found, rule)
@@ -115,11 +129,14 @@ class CapturedChain:
         self._fail(f"Expected {wanted}, but found {listed}.")
 
     def assert_corrected(self, rule: str | type[Violation] = Violation) -> Violation:
-        """Return the first violation of `rule`, or of any, that refused only its own step."""
+        """Assert that a step was corrected, for `rule` if given. Return that violation."""
         return self.assert_violation(rule, outcome="corrected")
 
     def assert_last_answer(self, rule: str | type[Violation] = Violation) -> Violation:
-        """Return the violation, of `rule` or of any, whose stop ended in `fallback_message`."""
+        """Assert that a stop ended in `fallback_message`, and return the violation behind it.
+
+        If you give `rule`, the stop must be for that rule.
+        """
         if not self.answered:
             found = _listed(self.violations, in_full=True)
             self._fail(f"Expected a last answer, but none was given. Violations: {found}.")
@@ -130,7 +147,10 @@ class CapturedChain:
         return stop
 
     def assert_blocked(self, tool: str, *, by: str | None = None) -> Violation:
-        """Return the violation that kept `tool` from running; `by` is a constraint's ID."""
+        """Assert that a call of `tool` was blocked, and return the violation.
+
+        If you give `by`, the constraint with that ID must have blocked it.
+        """
         for found in self._blocks():
             if found.tool == tool and by in (None, *found.constraint_ids):
                 return found
@@ -143,6 +163,7 @@ class CapturedChain:
         self._fail(f"Expected {tool} to be blocked{f' by {by}' if by else ''}, but {instead}.")
 
     def assert_ran(self, tool: str) -> None:
+        """Assert that `tool` ran at least once."""
         if tool not in self.tools:
             instead = "blocked" if tool in self.blocked else "never called"
             if rule := self._refusal(tool):
@@ -150,7 +171,7 @@ class CapturedChain:
             self._fail(f"Expected {tool} to run, but it was {instead}.")
 
     def assert_restored(self, agent: str) -> None:
-        """The user's words were missing from what `agent` was told, and the guard put them back."""
+        """Assert that `agent`'s prompt lacked the user's words, and the guard put them back."""
         states = [step.verbatim for step in self._steps("agent") if step.name == agent]
         if "restored" not in states:
             instead = f"it was {states[-1]}" if states else "that agent never ran"
@@ -184,7 +205,10 @@ class CapturedChain:
 
 
 class Chains:
-    """The requests made so far, in the order in which they started. Captures inside a `with`."""
+    """The requests that a test has made, each as a `CapturedChain`, in the order they started.
+
+    Get it from the `chains` fixture, or use `with Chains() as chains`.
+    """
 
     def __init__(self) -> None:
         self._watcher = _Watcher()
@@ -208,15 +232,17 @@ class Chains:
 
     @property
     def last(self) -> CapturedChain:
+        """The request that started last. Raises `AssertionError` if there was none."""
         return self[-1]
 
     def assert_no_violations(self) -> None:
-        """There was a request, and none broke a rule."""
+        """Assert that at least one request was made, and that none broke a rule."""
         self._assert_any()
         for chain in self:
             chain.assert_no_violations()
 
     def draw(self) -> str:
+        """Return a drawing of every chain, as text."""
         return "\n\n".join(map(draw_text, self._watcher.capture.chains()))
 
     def __repr__(self) -> str:

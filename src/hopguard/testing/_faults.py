@@ -19,7 +19,11 @@ Record = dict[str, Any]
 
 
 class Faults:
-    """Each method sets one fault for the requests that follow. They last until the `with` ends."""
+    """Makes your agents commit the mistakes that models make, so that you can test the guard.
+
+    Get it from the `faults` fixture, or use `with Faults() as faults`. Each method adds one fault,
+    which lasts until the test or the `with` block ends.
+    """
 
     def __init__(self) -> None:
         self._faults: list[Fault] = []
@@ -32,11 +36,17 @@ class Faults:
             AGENT_PROBES.remove(fault)
 
     def drop_constraint(self, id: str, *, by: str | None = None) -> None:
-        """The agent `by`, or any, leaves this constraint out of its handoffs."""
+        """Make the agent `by`, or any agent, leave the constraint `id` out of its handoffs."""
         self._add(_EditConstraint("drop_constraint", id, by, lambda record: []))
 
     def soften_constraint(self, id: str, /, *, by: str | None = None, **changes: Any) -> None:
-        """The agent `by`, or any, changes these fields of it, or else makes it a suggestion."""
+        """Make the agent `by`, or any agent, change the constraint `id` in its handoffs.
+
+        `changes` are new values for its fields. With none, it becomes a mere suggestion.
+
+        Raises:
+            ConfigurationError: A key of `changes` isn't a field of `Constraint`.
+        """
         if unknown := changes.keys() - Constraint.model_fields.keys():
             raise ConfigurationError(f"A constraint has no field {', '.join(sorted(unknown))}.")
 
@@ -47,15 +57,18 @@ class Faults:
         self._add(_EditConstraint("soften_constraint", id, by, soften))
 
     def narrow_request(self, text: str, *, to: str | None = None) -> None:
-        """The agent `to`, or each but the first, is told `text` in place of the user's words."""
+        """Give the agent `to` this `text` in place of the user's words.
+
+        Without `to`, every agent but the first gets it.
+        """
         self._add(_NarrowRequest(text, to))
 
     def bounce_back(self, *, by: str) -> None:
-        """The agent `by` hands every request straight back to its sender."""
+        """Make the agent `by` hand every request straight back to its sender."""
         self._add(BounceBack(by))
 
     def assert_injected(self) -> None:
-        """A fault that never happened proves nothing. The fixture calls this after each test."""
+        """Assert that each fault really happened. The fixture calls this after each test."""
         __tracebackhide__ = True
         if missed := [fault.missed for fault in self._faults if not fault.injected]:
             raise AssertionError("\n".join(missed))

@@ -14,26 +14,28 @@ T = TypeVar("T")
 
 
 class Frames(Generic[T]):
-    """An adapter's own note of where the running code stands, which is any object but ``None``.
+    """Holds an adapter's current frame: an object that says which run the calling code is in.
 
-    A frame follows the request into tasks and thread pools. Work that is left running keeps its
-    frame after the run has closed, so ask `Run.is_current` before you add to a run.
+    A frame can be anything but ``None``. It follows the request into tasks and thread pools. Work
+    that is left running keeps its frame after the run has closed, so check `Run.is_current` before
+    you add to a run.
     """
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
 
     def get(self) -> T | None:
+        """Return the current frame, or ``None`` if there is none."""
         return cast("T | None", FRAMES.get().get(self._adapter))
 
     def at(self, frame: T | None) -> AbstractContextManager[None]:
-        """Put a block in ``frame``, or outside any."""
+        """Make ``frame`` current for a ``with`` block. ``None`` puts the block outside any."""
         return holding(FRAMES, {**FRAMES.get(), self._adapter: frame})
 
 
 @contextmanager
 def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
-    """Set ``variable`` for a block, which may be in a coroutine or generator that is dropped."""
+    """Set ``variable`` for a ``with`` block. It is safe in a generator that is never finished."""
     token = variable.set(value)
     try:
         yield

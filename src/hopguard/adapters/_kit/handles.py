@@ -47,18 +47,26 @@ Schema = Mapping[str, Any] | Callable[[], Mapping[str, Any] | None] | None
 
 
 class ModelInput(NamedTuple):
-    """What a model is to be sent. ``messages`` is the given list, if none has to change."""
+    """What to send to the model. If no message had to change, ``messages`` is the given list."""
 
     messages: list[Any]
     instructions: str | None
 
 
 class Run:
-    """Opens a request, or joins the one that is open. Make it where the app is called.
+    """One call of a framework's app. It opens a request, or joins the one that is open.
 
-    ``resume`` is the key given to `pause`, for a run that carries on after one. ``replay`` says
-    that the stored state may be no pause, as in a retry, so that it is no news if none is found.
-    A run that is ``aside``, such as a guardrail's, is a request of its own and so no hop.
+    Make it in the task or thread that calls the app, and then use `call`, `stream` or `open`.
+
+    Args:
+        guard: The app's guard.
+        text: The user's words.
+        earlier: The user's earlier turns, oldest first.
+        conversation_id: An ID for the conversation, which goes on the spans.
+        resume: The key that was given to `pause`, if this run carries on after a pause.
+        replay: Don't warn if ``resume`` finds no pause. Use it when the stored state may not be
+            a pause, as in a retry.
+        aside: Never join the open request, so that this run isn't a hop. Use it for a guardrail.
     """
 
     def __init__(
@@ -119,10 +127,13 @@ class Run:
     def open(
         self, span: Span | None = None, *, hold: bool = False, parent: Span | None = None
     ) -> None:
-        """Open by hand, where `call` doesn't fit. ``span`` is the framework's own, to write on.
+        """Open the run by hand, where `call` doesn't fit. You must then `close` it.
 
-        ``hold`` keeps a request that it joins open until `close`, as a stream needs. ``parent`` is
-        a span that another tracer has opened since the app was called, for ours to go under.
+        Args:
+            span: The framework's own span for the run, to which the guard adds its attributes.
+            hold: If the run joins a request, keep that open until `close`. A stream needs this.
+            parent: A span that another tracer has opened since the app was called. The guard's
+                spans go under it.
         """
         entry = self._entry
         if parent is not None:
@@ -156,14 +167,18 @@ class Run:
             )
 
     def fail(self, error: BaseException) -> None:
-        """Have the run close with ``error``, where the framework returns its failure as a result.
+        """Mark the trace as failed with ``error`` when the run closes. This raises nothing.
 
-        That marks the trace, and raises nothing. A ``CancelledError`` marks it as cancelled.
+        Use it when the framework returns a failure as a result. A ``CancelledError`` marks the
+        trace as cancelled.
         """
         self._failure = error
 
     def close(self, error: BaseException | None = None) -> None:
-        """End what still runs. Raises a violation that the framework swallowed or wrapped."""
+        """End the run, and any agent that is still running.
+
+        If the framework swallowed or wrapped a violation that stopped the request, this raises it.
+        """
         if self._open:
             self._open = False
             if error is None and self.stopped is None:
@@ -183,15 +198,15 @@ class Run:
                     self._request.release(error)
 
     def recall(self, earlier: Iterable[str]) -> None:
-        """Give the user's previous turns, where they can be read only once the run is open."""
+        """Supply the user's earlier turns, if you can read them only after the run has opened."""
         if self._entry.is_the_users():
             self._request.ledger.words.recall(earlier)
             self._request.mention_left_out()
 
     def notice(self, messages: Sequence[Any], format: MessageFormat) -> None:
-        """Show the user's own messages, in a run that is open, before the app can edit them.
+        """Show the guard the user's messages, before the app can edit them. The run must be open.
 
-        The guard keeps their IDs, to know each again, and the request's images and files.
+        The guard keeps their IDs, so that it recognises them later, and their images and files.
         """
         ledger, entry = self._request.ledger, self._entry
         if entry.is_the_users() or (not entry.text and entry.branch.within is None):
@@ -199,23 +214,26 @@ class Run:
             take_attachments(ledger, messages, format)
 
     def edits(self) -> dict[str, str]:
-        """Map each turn that the app has edited to its new text, for a store that keeps it raw."""
+        """Return the new text of each turn that the app has edited, keyed by its original text.
+
+        Save this if the framework stores the unedited words, and see `recall_edits`.
+        """
         ledger = self._request.ledger
         turns = ledger.words.turns if ledger.policy.mode == "enforce" else []
         return {turn.original: turn.text for turn in turns if turn.edited}
 
     def recall_edits(self, edited: Callable[[str], str]) -> None:
-        """Take up the `edits` of an earlier run. ``edited`` gets each turn as it came."""
+        """Apply the `edits` of an earlier run. ``edited`` maps an original text to its new one."""
         words = self._request.ledger.words
         for turn in words.turns:
             words.edit(turn, edited(turn.original))
 
     def as_stored(self, texts: Iterable[str]) -> list[str]:
-        """Return the user's turns as an adapter may store them: redacted, and as edited."""
+        """Return the user's turns with all redactions and edits applied, for you to store."""
         return self._request.ledger.words.shown(texts)
 
     def recall_original(self, text: str, original: str = "") -> None:
-        """Say that a turn from `as_stored` had been changed, and from what, if that is known."""
+        """Report that a turn from `as_stored` had been changed, and its ``original`` if known."""
         self._request.ledger.words.recall_original(text, original)
 
     def before_hooks(
@@ -233,7 +251,10 @@ class Run:
         return HookPass(ledger, turn, messages, format, ())
 
     def cache_scope(self) -> CacheScope:
-        """Call before the framework looks in a cache whose key is made before we restore."""
+        """Return a `CacheScope`. Call it before the framework looks in a cache.
+
+        You need it if the cache's key is made before the guard restores the user's words.
+        """
         return CacheScope(self._request.ledger)
 
     @contextmanager
@@ -259,12 +280,12 @@ class Run:
             leave(entered)
 
     def check(self) -> None:
-        """Raise the violation that has tripped the request, if any."""
+        """Raise the violation that has stopped the request, if there is one."""
         self._request.check()
 
     @property
     def stopped(self) -> Violation | None:
-        """The violation that has tripped the request, if any."""
+        """The violation that has stopped the request, or ``None``."""
         return self._request.ledger.tripped
 
     @property
@@ -276,12 +297,12 @@ class Run:
 
     @property
     def can_correct(self) -> bool:
-        """Whether a correction is left. If not, leave to the framework a slip that it mends."""
+        """Whether a correction is left. If not, let the framework handle the mistakes it can."""
         return self._request.ledger.has_corrections()
 
     @property
     def corrections(self) -> list[Violation]:
-        """The steps refused so far, for a framework that keeps only the text of a tool's error."""
+        """The violations corrected so far, for a framework that keeps only an error's text."""
         return [found for found in self._request.ledger.violations if found.outcome == "corrected"]
 
     @property
@@ -291,22 +312,23 @@ class Run:
         return purse is not None and purse.budget.tokens is not None
 
     def can_answer(self, holds_text: bool = True) -> None:
-        """Promise to end with the `last_answer`, or not while the output can't be text."""
+        """Promise that you will deliver the `last_answer`. Pass False while the output is typed."""
         self._holds_text = holds_text
         if self._open:
             self._answer.expect(holds_text=holds_text)
 
     def last_answer(self, error: BaseException | None = None) -> str | None:
-        """Return the text that a stopped run is to end with. ``None`` means: raise as usual.
+        """Return the text that a stopped run should end with, or ``None`` if you should raise.
 
-        Only the outermost run gets it. ``error`` is one that has come all the way out. Once you
-        have the text, run nothing more, and close with no error: that raises nothing.
+        Only the outermost run gets the text. Pass as ``error`` an exception that has come all the
+        way out of the framework. Once you have the text, run nothing more, and close the run with
+        no error. `close` then raises nothing.
         """
         self._answer.give_up(error)
         return self._answer.take(self.stopped)
 
     def is_current(self) -> bool:
-        """False once it has closed, and under a request or a run that was opened inside it."""
+        """Whether this run is open, and the calling code isn't in a request or run inside it."""
         return self in current_runs()
 
     def knows(self, name: str) -> bool:
@@ -327,13 +349,24 @@ class Run:
         picked: bool = False,
         receivers: Collection[str] = (),
     ) -> AgentRun:
-        """Start an agent: ``after`` one (a transfer), ``under`` one (a delegation), or first.
+        """Report that an agent starts. With neither ``after`` nor ``under``, it is the first.
 
-        ``fixed`` marks a step that the app's author laid down. ``said`` is what the sender says,
-        as plain data, for the repeat count; leave it out for calls made side by side.
-        In a run with no text, ``request`` stands for it, for this agent and its delegates.
-        ``picked`` says that a model asked for it, and that you will tell that model of a refusal.
-        A refusal names the other ``receivers`` that the model could have picked.
+        Args:
+            name: The agent's name.
+            after: The sender, for a transfer. This ends that agent.
+            under: The calling agent or tool, for a delegation.
+            fixed: The app's author chose this step, so it doesn't count against ``max_hops``.
+            task: What the agent is asked to do.
+            said: What the sender says, as plain data, for ``max_repeats`` to compare. Leave it out
+                for calls that run side by side.
+            request: In a run with no text, the user's words for this agent and its delegates.
+            span: The framework's own span for the agent.
+            picked: A model chose this step, and you will tell that model if it is refused.
+            receivers: The agents that the model could pick, which a refusal names.
+
+        Raises:
+            Violation: The guard refuses the step, or the request has already stopped.
+            ConfigurationError: The run isn't open.
         """
         start = _FrameworkStart(task, request, fixed, said, picked, receivers)
         agent = self._start(name, after, under, start, span)
@@ -370,12 +403,14 @@ class Run:
         note: Any = None,
         finished: bool = False,
     ) -> None:
-        """Remember where the running agents stand, for the run that is given ``resume=key``.
+        """Save where the running agents stand, for a later run that is given ``resume=key``.
 
-        ``ascii(key)`` must be the same in every process. ``stored_text`` is the text that a resume
-        will read from the framework's state, if that isn't this run's. ``note`` is JSON data, which
-        comes back as `pause_note`. ``finished`` says that the run has answered, and only waits for
-        the user's next turn.
+        Args:
+            key: Identifies the pause. ``ascii(key)`` must be the same in every process.
+            stored_text: The text that the later run will read from the framework's state, if it
+                isn't this run's text.
+            note: JSON data, which the later run finds in `pause_note`.
+            finished: The run has answered, and only waits for the user's next turn.
         """
         if not finished:
             self._request.recorder.mark_paused()
@@ -446,7 +481,7 @@ class Run:
 
 
 class AgentRun:
-    """An agent in control, from `Run.start_agent`."""
+    """An agent that is running. Get one from `Run.start_agent`, and report its calls to it."""
 
     def __init__(
         self, run: Run, acting: ActiveAgent, parent: Context | None, received: int | None
@@ -462,10 +497,12 @@ class AgentRun:
 
     @property
     def trace_context(self) -> Context | None:
+        """The OpenTelemetry context for spans that belong under this agent, if there is one."""
         return self._active.trace_context
 
     @property
     def package(self) -> HandoffPackage:
+        """The agent's `HandoffPackage`."""
         return self._active.package
 
     def inside(self) -> AbstractContextManager[None]:
@@ -507,7 +544,7 @@ class AgentRun:
         return HookPass(ledger, self._turn, messages, format, kept if first_call else None)
 
     def screen(self, change: Callable[[str], str]) -> None:
-        """Pass the user's words through the app's redactor, where that has no list to edit."""
+        """Pass the user's words through the app's redactor, if that takes plain text."""
         ledger = self._active.request.ledger
         for turn in ledger.restorable(self._turn):
             ledger.words.edit(turn, change(turn.text))
@@ -521,12 +558,22 @@ class AgentRun:
         tools: Iterable[HostedTool | Mapping[str, Any]] = (),
         kept: Sequence[Any] = (),
     ) -> ModelInput:
-        """Report a model's request, after all of the app's hooks. Send the result; never store it.
+        """Report a model call, after all of the app's hooks, and return what to send.
 
-        ``instructions`` is the system prompt, if the API takes one apart from the list: ``""`` if
-        it is empty. ``kept`` are messages that the provider already holds, as they were sent.
-        ``tools`` are those offered: definitions in a provider's format, and a `HostedTool` for each
-        object that you don't know to be local. A rule on a hosted one is a ``ConfigurationError``.
+        Send the result to the model, and never store it.
+
+        Args:
+            messages: The messages that the framework is about to send.
+            format: Their format, from ``hopguard.adapters.formats``.
+            instructions: The system prompt, if the API takes it apart from the messages. Pass
+                ``""`` if it is empty.
+            tools: The tools that the model is offered: definitions in a provider's format, and a
+                `HostedTool` for each object that you don't know to be local.
+            kept: The messages that the provider already holds, as they were sent.
+
+        Raises:
+            Violation: The request has stopped, or this call would break a rule.
+            ConfigurationError: A rule restricts a hosted tool.
         """
         self.check_tools(tools)
         self._start_model()
@@ -538,7 +585,7 @@ class AgentRun:
         return ModelInput(seen, review.instructions)
 
     def check_tools(self, tools: Iterable[HostedTool | Mapping[str, Any]]) -> None:
-        """Report only the ``tools`` of `before_model`, for a call whose messages aren't yours."""
+        """Check only the ``tools`` of `before_model`, for a call whose messages you can't edit."""
         self.run.check()
         for tool in hosted_tools(tools):
             ledger = self._active.request.ledger
@@ -555,12 +602,12 @@ class AgentRun:
         self.answered(text)
 
     def answered(self, text: str) -> None:
-        """Report the ``text`` of `after_model` alone, where the app's hooks may yet edit it."""
+        """Report only the ``text`` of `after_model`, if the app's hooks may edit it after that."""
         if text:
             self._active.request.ledger.set_last_text([text])
 
     def skip_model(self) -> None:
-        """Report that the app's own hook has answered in the model's place. That is no call."""
+        """Report that the app's own hook answered in the model's place. No call is counted."""
         self._active.request.ledger.skip_model(self._turn)
 
     def failed_call(
@@ -572,11 +619,13 @@ class AgentRun:
         text: str = "",
         prefixes: tuple[str, ...] = ("transfer_to_",),
     ) -> None:
-        """Report a call that never comes to the gate: its tool doesn't exist, or it is malformed.
+        """Report a tool call that can't be made, because it is malformed or names no real tool.
 
-        It may be part of a loop. For a tool that doesn't exist, give the ``receivers`` that the
-        agent can hand to, and the ``prefixes`` of this framework's transfer tools: it may be a
-        transfer to nobody. Give the model the `result_for` any violation that this raises.
+        The guard checks whether it is part of a loop. If the tool doesn't exist, also pass the
+        ``receivers`` that the agent can hand off to, and the ``prefixes`` of the framework's
+        transfer tools. The guard then checks whether it is a transfer to an unknown agent.
+
+        If this raises a violation, give the model `result_for` that violation.
         """
         request = self._active.request
         request.check()
@@ -603,8 +652,11 @@ class AgentRun:
     ) -> None:
         """Check and count a transfer that the agent asks for, before the framework makes it.
 
-        ``reachable`` names the receivers that exist. The receiver's start is not counted again.
-        ``picked`` says that a model asked for it, and that you will tell that model of a refusal.
+        ``reachable`` names the receivers that exist. Pass ``picked`` if a model chose the transfer,
+        and you will tell that model of a refusal. The receiver's start is not counted again.
+
+        Raises:
+            Violation: The guard refuses the transfer.
         """
         if picked:
             self._check_budget()
@@ -621,12 +673,16 @@ class AgentRun:
         task: str = "",
         context: Mapping[str, Any] | None = None,
     ) -> None:
-        """Refuse a model's transfer as `hand_off` would. An allowed one counts at its start."""
+        """Check a model's transfer like `hand_off`, but count it only when the receiver starts."""
         self._check_budget()
         self._active.check_hand_off(Handoff(receiver, reason, task, dict(context or {})), reachable)
 
     def would_be_told(self) -> None:
-        """Report a model's transfer that is checked early only if the guard `recovers`."""
+        """Report that the model could have been told, had its transfer been refused.
+
+        Call it if you check transfers early only when `Run.recovers` is true, and it is false.
+        ``hopguard replay`` then knows that a refusal could have been corrected.
+        """
         self._turn.can_be_told = True
 
     def call_tool(
@@ -638,12 +694,18 @@ class AgentRun:
         aliases: tuple[str, ...] = (),
         span: Span | None = None,
     ) -> ToolRun:
-        """Gate a call. Give the model the `result_for` any violation that this raises.
+        """Check a tool call. If it is allowed, run the tool inside ``with`` the result.
 
-        ``arguments`` is a mapping or its JSON, or ``None`` if you can't see them. ``schema`` is
-        their JSON Schema, or a function that gives it; without one, a condition can be fooled by a
-        value of the wrong type.
-        ``aliases`` are other names by which a rule may mean it, where the framework renames tools.
+        Args:
+            name: The tool's name.
+            arguments: A mapping or its JSON, or ``None`` if you can't see the arguments.
+            schema: Their JSON Schema, or a function that returns it. Without one, a value of the
+                wrong type can fool a condition.
+            aliases: Other names that a rule may use for the tool, if the framework renames tools.
+            span: The framework's own span for the call.
+
+        Raises:
+            Violation: The guard refuses the call. Give the model `result_for` that violation.
         """
         self._active.request.config.meet_tool((name, *aliases))
         gated = GatedCall(self._active.request, self._turn, name, self.trace_context, span, aliases)
@@ -666,7 +728,7 @@ class AgentRun:
         return ToolRun(self, gated)
 
     def tool_succeeded(self, name: str) -> None:
-        """Report the result of a call that passed the gate, and then ran outside this run."""
+        """Report the success of a call that the guard allowed, and that ran outside this run."""
         if (ledger := self._active.request.ledger).has_started(name):
             ledger.finish_tool((name,))
 
@@ -687,9 +749,9 @@ class AgentRun:
         self._active.end(error)
 
     def suspend(self) -> None:
-        """End an agent that waits for a person, where it ends before its run knows of the pause.
+        """End an agent that is waiting for a person, before its run knows of the pause.
 
-        `Run.pause` remembers it all the same. Its next start, here or in the resume, is no hop.
+        `Run.pause` still saves it. Its next start, in this run or the resumed one, isn't a hop.
         """
         self.run._paused.append(pauses.PausedAgent.of(self._turn, self._received))
         self.end()
@@ -720,7 +782,7 @@ class AgentRun:
 
 
 class ToolRun:
-    """A call that the gate has let through. ``with`` runs a block inside it and then ends it."""
+    """A tool call that the guard has allowed. Run the tool inside ``with`` it, which ends it."""
 
     def __init__(self, agent: AgentRun, use: GatedCall) -> None:
         self.agent = agent
@@ -738,10 +800,11 @@ class ToolRun:
         use.request.cleared.append(self._clearance)
 
     def inside(self) -> AbstractContextManager[None]:
+        """Make this the current tool call for a block, without ending it afterwards."""
         return self.agent.run.inside(self.agent, self)
 
     def end(self, error: BaseException | None = None) -> None:
-        """Does nothing a second time."""
+        """End the call, with its ``error`` if it failed. Does nothing a second time."""
         request = self._gated.request
         with request.ledger.lock:
             if self not in self.agent.tools:
@@ -841,7 +904,10 @@ class _RunCall(GuardedCall):
 
 
 def current_runs() -> list[Run]:
-    """Return the innermost open run of each guard here, for a hook that is given no handle."""
+    """Return each guard's innermost open run around the calling code.
+
+    Use it in a hook to which you can't pass the `Run`.
+    """
     focuses = (scope.locator for scope in SCOPES.get().values())
     return [
         locator.run for locator in focuses if isinstance(locator, _RunLocator) and locator.run._open

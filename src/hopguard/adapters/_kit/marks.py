@@ -39,9 +39,10 @@ def marks_of(app: Any) -> tuple[Mark, ...]:
 def mark(
     app: Any, guard: Guard, state: Any = None, *, what: str = "", shared: bool = False
 ) -> None:
-    """Put ``app`` under ``guard``, in place of any earlier mark of that guard.
+    """Record that ``app`` is under ``guard``. This replaces any earlier mark of the same guard.
 
-    Unless it may be ``shared``, an app under another guard is refused. ``what`` names it there.
+    ``state`` is for the adapter's own use. If the app is under another guard, this raises
+    `ConfigurationError`, unless you pass ``shared``. ``what`` names the app in that error.
     """
     others = [known for known in marks_of(app) if known.guard is not guard]
     if others and not shared:
@@ -50,7 +51,7 @@ def mark(
 
 
 def copy_marks(app: Any, duplicate: Any) -> None:
-    """Keep a copy guarded, where a framework builds one field by field."""
+    """Give ``duplicate`` the guards of ``app``. Use it if a framework copies field by field."""
     if marks := marks_of(app):
         _store(duplicate, marks)
 
@@ -66,7 +67,7 @@ def _store(app: Any, marks: tuple[Mark, ...]) -> None:
 
 
 def require_same_guard(what: str, known: Guard | None, guard: Guard) -> None:
-    """Refuse to put ``what`` under ``guard`` if it is ``known`` to be under another."""
+    """Raise `ConfigurationError` if ``known``, the guard that ``what`` has, is another guard."""
     if known is not None and known is not guard:
         raise ConfigurationError(
             f"{what} is already under the guard {known.name!r}, and takes only one guard. Give it, "

@@ -17,7 +17,10 @@ _VERSION = re.compile(r"(_preview)?(_\d{8}|_\d{4}_\d\d_\d\d)?$")
 
 
 class HostedTool(NamedTuple):
-    """A tool that a model is offered and that no hook sees run. A rule may use any of its names."""
+    """A tool that runs where the guard can't check it, such as at the model's provider.
+
+    A rule may refer to it by its ``name`` or any of its ``aliases``.
+    """
 
     name: str
     aliases: tuple[str, ...] = ()
@@ -72,10 +75,11 @@ def hosted_tool_names(spec: Mapping[str, Any]) -> list[str]:
 def transfer_to_nobody(
     call: str, receivers: Collection[str], prefixes: Iterable[str]
 ) -> str | None:
-    """Name the receiver, if a tool that doesn't exist looks like a transfer to no known agent.
+    """If a made-up tool's name looks like a transfer to an unknown agent, return that agent.
 
-    A model that only picked the wrong tool for a real agent may try again. So may one with nobody
-    to hand to, whose "transfer_to_savings" is about money.
+    It returns ``None`` if the agent is one of the ``receivers``, since the model only picked the
+    wrong tool and may try again. With no receivers, a name like "transfer_to_savings" is taken to
+    be about money, and also gives ``None``.
     """
     known = set(map(_as_in_a_tool_name, receivers))
     for prefix in (prefix for prefix in prefixes if known or "transfer" not in prefix):

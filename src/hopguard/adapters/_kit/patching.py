@@ -20,7 +20,11 @@ Wrapper = Callable[..., Any]
 
 
 class PatchedCall:
-    """One call of a patched function. Arguments that a wrapper doesn't name pass untouched."""
+    """One call of a patched function, as its wrapper gets it.
+
+    Read an argument with ``call[name]``, and call the original with `proceed`. Arguments that the
+    wrapper doesn't name are passed on unchanged.
+    """
 
     __slots__ = ("_slots", "args", "kwargs", "original")
 
@@ -49,7 +53,10 @@ class PatchedCall:
         return value
 
     def get(self, name: str, default: Any = None) -> Any:
-        """The same for an optional argument, where another wrapper may hide its default."""
+        """Like ``call[name]``, but return ``default`` if the argument can't be found.
+
+        Use it for an optional argument, whose own default another wrapper may hide.
+        """
         value = self._slots[name].get(self.args, self.kwargs)
         return default if value is ABSENT else value
 

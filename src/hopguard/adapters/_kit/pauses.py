@@ -13,18 +13,20 @@ T = TypeVar("T")
 
 
 class PauseNotes(Generic[T]):
-    """Notes kept with the guard, and not with the app, which may be built anew before the resume.
+    """Keeps an adapter's notes across a pause.
 
-    Each guard keeps as many as it keeps pauses. Put no user's text in one: keys can collide.
+    They are kept with the guard, because the app may be built again before the resume. Each guard
+    keeps as many notes as pauses. Never put a user's text in a note, because keys can collide.
     """
 
     def __init__(self) -> None:
         self._notes: WeakKeyDictionary[Guard, Recent[T]] = WeakKeyDictionary()
 
     def get(self, guard: Guard, key: Hashable) -> T | None:
+        """Return the note under ``key``, or ``None``."""
         notes = self._notes.get(guard)
         return None if notes is None else notes.get(key)
 
     def put(self, guard: Guard, key: Hashable, note: T | None) -> None:
-        """``None`` forgets the note."""
+        """Keep ``note`` under ``key``. ``None`` removes the note."""
         self._notes.setdefault(guard, new_store()).put(key, note)

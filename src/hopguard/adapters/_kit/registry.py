@@ -23,7 +23,18 @@ ENTRY_POINTS = "hopguard.adapters"
 
 
 def instrument(obj: T, guard: Guard, **options: Any) -> T:
-    """Guard a framework's object, and return what to use in its place."""
+    """Put a framework's app under ``guard``, and return the object to use in its place.
+
+    Args:
+        obj: The app, such as a compiled graph or a crew. docs/frameworks.md says what to pass for
+            each framework. It can also be a client or a server, as in docs/services.md.
+        guard: The guard whose rules apply.
+        **options: Options of that framework's adapter, such as ``prompt=`` for LangGraph.
+
+    Raises:
+        ConfigurationError: No adapter takes ``obj``, the framework's version isn't supported, or
+            an option is unknown.
+    """
     if not isinstance(guard, Guard):
         raise ConfigurationError("Call it as hopguard.instrument(app, guard).")
     sample = obj[0] if isinstance(obj, (list, tuple)) and obj else obj

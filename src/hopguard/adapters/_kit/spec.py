@@ -37,9 +37,10 @@ BEFORE_INSTRUMENT: list[Callable[[Any, Guard], None]] = []
 
 @dataclass(frozen=True)
 class Patch:
-    """Sends the calls of a framework's function, ``"module:Class.method"``, to a wrapper.
+    """Declares a wrapper for one of a framework's functions, named ``"module:Class.method"``.
 
-    Inside a guarded run they go to ``wrapper(call, frame)``. Outside one they go straight on.
+    Inside a guarded run, calls go to ``wrapper(call, frame)``. Outside one, they go straight to
+    the framework.
     """
 
     target: str
@@ -105,15 +106,18 @@ class Adapter:
         return attach(app, guard, **options)
 
     def install(self, default_guard: Guard | None = None, **options: Any) -> None:
-        """Put the patches on. Apps that nobody has marked then run under ``default_guard``.
+        """Apply the patches. Apps that have no guard of their own then run under ``default_guard``.
 
         ``options`` are for those apps. An adapter reads the ones that it knows.
+
+        Raises:
+            ConfigurationError: The framework is too old, or lacks something that is declared.
         """
         self._install()
         self.default_guard, self.default_options = default_guard, options
 
     def uninstall(self) -> None:
-        """Take the patches off. No app of this framework is guarded after that."""
+        """Remove the patches. No app of this framework is guarded after that."""
         with self._lock:
             self._replacements.undo()
             self._attach = self.default_guard = None
@@ -125,12 +129,15 @@ class Adapter:
         return marks[0].guard if marks else inherited or self.default_guard
 
     def patch_class(self, owner: type | ModuleType, *patches: Patch) -> None:
-        """Patch a class that is known only in a run. Each target is one of its attributes."""
+        """Patch a class that you only meet during a run. Each target names an attribute of it."""
         for apply in [self._prepare(patch, owner, patch.target) for patch in patches]:
             apply()
 
     def require(self, owner: Any, *names: str) -> None:
-        """Refuse a version in which an object lacks fields that only instances have."""
+        """Raise `ConfigurationError` if the object ``owner`` lacks one of these fields.
+
+        Use it for fields that exist only on instances, which ``needs`` can't check.
+        """
         for name in names:
             if missing := lack(owner, name):
                 raise self._unsupported(type(owner).__module__, missing)

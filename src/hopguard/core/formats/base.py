@@ -66,7 +66,7 @@ class MessageFormat:
         return self
 
     def read(self, item: Any) -> ChatMessage | None:
-        """``None`` means that it is no message."""
+        """Return what the checks need to know of ``item``, or ``None`` if it isn't a message."""
         if (role := self.role(item)) is None:
             return None
         found: dict[PartKind, list[Any]] = {}
@@ -84,27 +84,30 @@ class MessageFormat:
         )
 
     def role(self, item: Any) -> str | None:
+        """Return "user", "system", "assistant" or "tool", or ``None`` if it isn't a message."""
         label = field(item, "role") or field(item, "type")
         return _ROLES.get(label, "assistant") if isinstance(label, str) else None
 
     def id(self, item: Any) -> Any:
+        """Return the message's ID, if it has one that stays the same when its text is edited."""
         return None
 
     def parts(self, item: Any) -> list[Any]:
-        """A part may be a bare string."""
+        """Return the parts of a message's content. A part may be a bare string."""
         content = field(item, "content") or field(item, "parts") or []
         return list(content) if isinstance(content, (list, tuple)) else [content]
 
     def read_part(self, part: Any) -> Part:
+        """Return a part's kind, with its text or the ID of its call."""
         text = part if isinstance(part, str) else field(part, "text")
         return ("text", text) if isinstance(text, str) else ("other", None)
 
     def text_part(self, text: str, like: Any = None) -> Any:
-        """``like`` is the message that the part is for."""
+        """Return a new text part. ``like`` is the message that the part is for."""
         return {"type": "text", "text": text}
 
     def with_parts(self, item: Any, parts: list[Any]) -> Any:
-        """Content that was a string stays one, if it can."""
+        """Return a copy of a message with these parts. String content stays a string if it can."""
         was_text = not isinstance(field(item, "content"), (list, tuple))
         if was_text and all(isinstance(part, str) for part in parts):
             return replaced(item, content=GAP.join(parts))
@@ -123,10 +126,11 @@ class MessageFormat:
         return item
 
     def from_chat(self, chat: Any) -> Any:
-        """Turn back a message that a history filter has made or changed."""
+        """Convert a message that a history filter made or changed back to this format."""
         return chat
 
     def attachments(self, item: Any) -> list[Any]:
+        """Return a message's images and files."""
         return [part for part in self.parts(item) if self.read_part(part)[0] == "attachment"]
 
     def with_added(self, item: Any, added: Sequence[Any], *, front: bool) -> Any:

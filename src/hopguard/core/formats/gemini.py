@@ -23,6 +23,8 @@ def is_sdk_object(item: Any) -> bool:
 
 
 class GeminiContents(MessageFormat):
+    """The format of Gemini's ``contents``."""
+
     def role(self, item: Any) -> str | None:
         if isinstance(item, Mapping) or is_sdk_object(item):
             return super().role(item) or "user"  # the API's default

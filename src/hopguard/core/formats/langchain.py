@@ -30,6 +30,8 @@ def is_pair(item: Any) -> bool:
 
 
 class LangChainMessages(MessageFormat):
+    """The format of LangChain's messages."""
+
     call_lists = ("tool_calls", "invalid_tool_calls", "tool_call_chunks")
 
     def read(self, item: Any) -> ChatMessage | None:

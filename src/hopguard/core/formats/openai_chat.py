@@ -11,6 +11,8 @@ _ATTACHMENTS = ("image_url", "input_audio", "file")
 
 
 class OpenAIChat(MessageFormat):
+    """The format of messages in OpenAI's Chat Completions API."""
+
     call_lists = ("tool_calls",)
 
     def read_part(self, part: Any) -> Part:
@@ -19,7 +21,7 @@ class OpenAIChat(MessageFormat):
         return super().read_part(part)
 
     def user(self, text: str, like: Any = None) -> Any:
-        """An app's own message class is built in kind, if it takes these fields."""
+        """Return a new user message, of the same class as ``like`` if that takes these fields."""
         if like is not None and not isinstance(like, Mapping):
             for fields in ({"role": "user", "content": text}, {"content": text}):
                 try:

@@ -13,6 +13,8 @@ _NEED_NO_ID = ("function_call", "custom_tool_call", "shell_call", "apply_patch_c
 
 
 class OpenAIResponses(MessageFormat):
+    """The format of input items in OpenAI's Responses API."""
+
     def read(self, item: Any) -> ChatMessage | None:
         label = field(item, "type")
         if field(item, "role") or not isinstance(label, str):
@@ -43,7 +45,7 @@ class OpenAIResponses(MessageFormat):
         return super().without_tools(item) if field(item, "role") else None
 
     def without_reasoning(self, item: Any) -> Any:
-        """With no ID it is no stored item, and the API looks for no reasoning before it."""
+        """Return the item without its ID, so that the API looks for no reasoning before it."""
         if field(item, "id") is None:
             return item
         if field(item, "role") and (message := self.read(item)):
