@@ -216,6 +216,14 @@ def model_calls(session, name):
 
 
 @nox.session(python=PYTHON, venv_backend="uv", default=False)
+@each_framework
+def adapters(session, name):
+    """The CPU time of a framework's app, with and without the guard."""
+    install_framework(session, name, "newest")
+    session.run("python", "-m", "benchmarks.adapters", name)
+
+
+@nox.session(python=PYTHON, venv_backend="uv", default=False)
 def prompt_size(session):
     """The characters that a chat sends to its model, with and without the guard."""
     install_framework(session, "openai_agents", "newest")
