@@ -41,8 +41,18 @@ def user_turns(prompt: Any) -> list[str]:
 
 def turn_indexes(chat: Sequence[ChatMessage]) -> list[int]:
     """A last turn with no text, such as a picture, is still the last turn."""
-    said = [i for i, m in enumerate(chat) if m.is_users and (m.text or not m.results)]
+    said = [i for i, m in enumerate(chat) if _is_a_turn(m)]
     return [i for i in said if i == said[-1] or not is_ours(chat[i].text)]
+
+
+def last_turn(items: Sequence[Any], format: MessageFormat) -> tuple[Any, ChatMessage] | None:
+    """Return the user's last turn, as given and as read, without reading what came before it."""
+    read = ((item, format.read(item) or _NO_MESSAGE) for item in reversed(items))
+    return next(((item, message) for item, message in read if _is_a_turn(message)), None)
+
+
+def _is_a_turn(message: ChatMessage) -> bool:
+    return message.is_users and bool(message.text or not message.results)
 
 
 def is_ours(text: str) -> bool:

@@ -64,11 +64,11 @@ def review(ledger: Ledger, turn: AgentTurn, prompt: Any, delivery: Delivery = BA
 
 def take_attachments(ledger: Ledger, items: Sequence[Any], format: MessageFormat) -> None:
     """Keep the images and files of the request, if it is the last user message of ``items``."""
-    chat = messages.read_all(items, format)
-    for index in messages.turn_indexes(chat)[-1:]:
-        if chat[index].text in ("", *ledger.words.request.versions):
-            own = format.of(items[index])
-            ledger.words.attach(own.attachments(items[index]), own)
+    if last := messages.last_turn(items, format):
+        item, message = last
+        if message.text in ("", *ledger.words.request.versions):
+            own = format.of(item)
+            ledger.words.attach(own.attachments(item), own)
 
 
 def wanted_turns(ledger: Ledger, turn: AgentTurn, reading: Reading) -> list[UserTurn]:

@@ -42,7 +42,8 @@ class ChatMessage(NamedTuple):
 
 
 def field(item: Any, name: str) -> Any:
-    return item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)
+    # dict comes first only for speed: this runs many times for each message of a long chat.
+    return item.get(name) if isinstance(item, (dict, Mapping)) else getattr(item, name, None)
 
 
 def replaced(item: Any, **fields: Any) -> Any:
