@@ -134,6 +134,7 @@ def test_a_bad_policy_is_refused_before_the_command_runs(tmp_path, text, cause):
         (["--policy", "", *RAN], "'' is not a file"),  # a shell variable that was never set
         (["--record", "no/such/traces.jsonl", *RAN], "Can't record to"),
         (["--record", "app.py", *RAN], "holds something other than a recording"),
+        (["--record", "python", "app.py"], "there is no such program"),
         (["app.py"], "Try: hopguard run python app.py"),
         ([PYTHON, "-I", "app.py"], "-I would skip hopguard"),
     ],
@@ -142,6 +143,7 @@ def test_a_bad_command_line_is_refused(tmp_path, arguments, cause):
     (tmp_path / "app.py").write_text("print('ran')")
     assert cause in refusal(launch(*arguments, cwd=tmp_path))
     assert (tmp_path / "app.py").read_text() == "print('ran')"
+    assert os.listdir(tmp_path) == ["app.py"]
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,7 @@ class DraftFile:
             yield f"require_request = false  # {calls} ran outside any request"
         yield "# To end a stopped loop with an answer, and not with an exception:"
         yield '# fallback_message = "Sorry, I could not finish this."'
+        yield "# A handoff outside hands_to still raises one, once the corrections are used up."
 
     def _budget(self) -> Iterator[str]:
         yield "[budget]"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -35,6 +36,9 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError("Name the command to run, as in: hopguard run python app.py")
     if flag := skipping_flag(command):
         raise CommandError(f"Python's flag {flag} would skip hopguard. Run it without that flag.")
+    if shutil.which(command[0]) is None:  # before `--record python app.py` makes a file
+        hint = f" Try: hopguard run python {command[0]}" if command[0].endswith(".py") else ""
+        raise CommandError(f"Can't run {command[0]}: there is no such program.{hint}")
     variables = _variables(args)
     with tempfile.TemporaryDirectory(prefix="hopguard-") as folder:
         notes = _notes_in(Path(folder))
@@ -83,7 +87,7 @@ def _mode(policy: str | None, observe: bool) -> str:
 
 
 def _check_record(path: str) -> None:
-    """`--record python app.py` and `--record app.py ...` are easy slips, and must harm no file."""
+    """Naming the wrong file is an easy slip, and must not harm it."""
     try:
         with open(path, "a+b") as file:
             if size := file.tell():
@@ -117,5 +121,4 @@ def _start(command: list[str], variables: dict[str, str]) -> subprocess.Popen[by
     try:
         return subprocess.Popen(command, env=variables, close_fds=False)  # it may inherit sockets
     except OSError as error:
-        hint = f" Try: hopguard run python {command[0]}" if command[0].endswith(".py") else ""
-        raise CommandError(f"Can't run {command[0]}: {error.strerror}.{hint}") from None
+        raise CommandError(f"Can't run {command[0]}: {error.strerror}.") from None
