@@ -154,7 +154,9 @@ class GatedCall:
                 ledger.purse.stop(self._activity)
         if handle is not None:
             note = self._activity.note if self._activity else self._note
-            self.request.recorder.tool_ending(handle, self.names[1:], note, ran)
+            # An unknown tool's alias is a name that a model made up, which stays out of spans.
+            aliases = () if self.tool == names.UNKNOWN else self.names[1:]
+            self.request.recorder.tool_ending(handle, aliases, note, ran)
             handle.end(error)
 
     def take_back(self) -> None:
