@@ -405,6 +405,7 @@ def test_a_flow_that_is_restored_from_a_checkpoint_keeps_its_guard(tmp_path):
         @listen(plan)
         def write(self):
             if outages:
+                crewai_event_bus.flush()  # another thread saves the flow, as it finds it by then
                 raise outages.pop()
             return kick_off(world, "writer")
 
@@ -412,7 +413,6 @@ def test_a_flow_that_is_restored_from_a_checkpoint_keeps_its_guard(tmp_path):
     # A checkpoint holds every agent that its context has seen, and ours can't be serialised.
     with pytest.raises(OSError, match="down"):
         Context().run(lambda: Saved(checkpoint=saving).kickoff())
-    crewai_event_bus.flush()
     (first,) = tmp_path.rglob("*.json")
     flow, restoring = guarded(Saved()), CheckpointConfig(restore_from=first)
     assert Context().run(flow.kickoff, from_checkpoint=restoring) == "writer is done"

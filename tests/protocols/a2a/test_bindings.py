@@ -15,6 +15,16 @@ from tests.remote.team import NO_ERASING, OTHER_KEY, make_guard
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("style", STYLES)]
 
 
+@pytest.fixture(scope="module", autouse=True)
+async def one_event_loop():
+    """anyio keeps its loop while this is open.
+
+    gRPC can report the end of a dropped stream after the test has returned. If the test's loop has
+    closed by then, the next test gets the error.
+    """
+    yield
+
+
 @pytest.fixture(params=[("GRPC", "1.0"), ("JSONRPC", "0.3")], ids="-".join)
 def connect(request, billing, style):
     binding, version = request.param
