@@ -15,9 +15,10 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from benchmarks.timing import compare, recording_provider
 from hopguard import Budget
 from hopguard.testing.conformance.teams import handoff, make_guard
-from hopguard.testing.conformance.world import REQUEST, Agent, Call, World
+from hopguard.testing.conformance.world import REQUEST, Agent, Call, Say, World
 
 TURNS = 200
+CHUNKS = 2000
 RECOMMENDED = {
     "max_repeats": 2,
     "max_tool_repeats": 4,
@@ -83,6 +84,22 @@ class Bench:
             turn()
         return timer
 
+    def stream(self, guard):
+        style = self.driver.streams[-1]
+
+        def read(app, world):
+            self.driver.run(app, REQUEST, style)
+            assert len(world.shown) >= CHUNKS
+            return "".join(world.shown)
+
+        def timer():
+            self.patch(guard)
+            world = World(Agent("triage", [Say("It is done.\n" * CHUNKS)]))
+            app = self.build(guard, world)
+            return seconds_of(lambda: read(app, world))
+
+        return timer
+
 
 def main(name):
     logging.disable()
@@ -95,6 +112,7 @@ def main(name):
             compare(bench.run(guard), bench.run(None)),
             compare(bench.build_and_run(guard), bench.build_and_run(None)),
             compare(bench.long_chat(guard), bench.long_chat(None), rounds=21),
+            compare(bench.stream(guard), bench.stream(None), rounds=21),
             compare(bench.run(None, patched=True), bench.run(None)),
         ]
     cells = (f"{ratio:.2f} ({plain * 1000:.0f} ms)" for _, plain, ratio in results)

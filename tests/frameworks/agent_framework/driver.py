@@ -21,6 +21,7 @@ import hopguard
 from hopguard.adapters.agent_framework import ADAPTER
 from hopguard.testing.conformance import Driver
 from hopguard.testing.conformance.world import TOKENS, Call, Pass, Say, redacted
+from tests.frameworks.chunks import chunks_of
 
 USAGE = {"input_token_count": TOKENS - 10, "output_token_count": 10}
 
@@ -54,6 +55,14 @@ def contents(action):
     return [call(action.receiver, {"task": action.task})]
 
 
+def in_chunks(parts):
+    for part in parts:
+        if part.type == "text":
+            yield from map(af.Content.from_text, chunks_of(part.text))
+        else:
+            yield part
+
+
 class Model(
     af.FunctionInvocationLayer, af.ChatMiddlewareLayer, ChatTelemetryLayer, af.BaseChatClient
 ):
@@ -77,7 +86,7 @@ class Model(
         async def pieces():
             await asyncio.sleep(0)
             parts, conversation = self.reply(messages, options)
-            for part in [*parts, af.Content.from_usage(dict(USAGE))]:
+            for part in [*in_chunks(parts), af.Content.from_usage(dict(USAGE))]:
                 yield af.ChatResponseUpdate(
                     role="assistant", contents=[part], conversation_id=conversation
                 )

@@ -29,6 +29,7 @@ import hopguard  # noqa: E402
 from hopguard.adapters.crewai import ADAPTER  # noqa: E402
 from hopguard.testing.conformance import Driver  # noqa: E402
 from hopguard.testing.conformance.world import TOKENS, Call, Say, redacted  # noqa: E402
+from tests.frameworks.chunks import chunks_of  # noqa: E402
 
 
 def as_call(action):
@@ -93,8 +94,8 @@ class Model(BaseLLM):
             text = actions[0].text
             if not tools:
                 text = f"Thought: I know.\nFinal Answer: {text}"
-            if self.stream:
-                self._emit_stream_chunk_event(text)
+            for chunk in chunks_of(text) if self.stream else ():
+                self._emit_stream_chunk_event(chunk)
             return text
         calls = list(map(as_call, actions))
         if not tools:

@@ -21,6 +21,7 @@ import hopguard
 from hopguard.adapters.google_adk import ADAPTER
 from hopguard.testing.conformance import Driver
 from hopguard.testing.conformance.world import TOKENS, Call, Pass, Say, redacted
+from tests.frameworks.chunks import chunks_of
 
 PICTURE = types.Part.from_bytes(data=b"ABC", mime_type="image/png")
 USAGE = types.GenerateContentResponseUsageMetadata(
@@ -68,9 +69,9 @@ class Scripted(BaseLlm):
         await asyncio.sleep(0)
         turn = [p for a in self.respond(self.model, flatten(llm_request)) for p in parts(a)]
         for part in turn if stream else ():
-            yield LlmResponse(
-                content=types.ModelContent([part.model_copy(deep=True)]), partial=True
-            )
+            for text in chunks_of(part.text) if part.text else [part.text]:
+                chunk = part.model_copy(update={"text": text}, deep=True)
+                yield LlmResponse(content=types.ModelContent([chunk]), partial=True)
         yield LlmResponse(content=types.ModelContent(turn), usage_metadata=USAGE)
 
 

@@ -27,6 +27,7 @@ import hopguard
 from hopguard.adapters.langgraph import ADAPTER
 from hopguard.testing.conformance import Driver
 from hopguard.testing.conformance.world import TOKENS, Call, Delegate, Pass, Say, redacted
+from tests.frameworks.chunks import chunks_of
 
 ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 USAGE = {"input_tokens": TOKENS - 10, "output_tokens": 10, "total_tokens": TOKENS}
@@ -80,8 +81,10 @@ class Model(BaseChatModel):
     def _stream(self, messages, stop=None, run_manager=None, **_):
         text, calls = self._reply(messages)
         parts = [{**c, "args": json.dumps(c["args"]), "index": i} for i, c in enumerate(calls)]
-        yield ChatGenerationChunk(message=AIMessageChunk(text[:4]))
-        yield ChatGenerationChunk(message=AIMessageChunk(text[4:], tool_call_chunks=parts))
+        *first, last = text[:4], *chunks_of(text[4:])
+        for chunk in first:
+            yield ChatGenerationChunk(message=AIMessageChunk(chunk))
+        yield ChatGenerationChunk(message=AIMessageChunk(last, tool_call_chunks=parts))
         yield ChatGenerationChunk(message=AIMessageChunk("", usage_metadata=USAGE))
 
 
@@ -177,6 +180,7 @@ class App:
     confirm: tuple = ()
 
 
+STREAMING = {"stream_mode": ["messages", "values"], "subgraphs": True}
 APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
 
 
@@ -269,15 +273,13 @@ class LangGraphDriver(Driver):
         if style == "sync":
             return graph.invoke(given, config)
         if style == "stream":
-            return last_state(
-                graph.stream(given, config, stream_mode=["messages", "values"]), shown
-            )
+            return last_state(graph.stream(given, config, **STREAMING), shown)
         return asyncio.run(self.aonce(graph, given, style, config, shown))
 
     async def aonce(self, graph, given, style, config=None, shown=None):
         if style == "async":
             return await graph.ainvoke(given, config)
-        stream = graph.astream(given, config, stream_mode=["messages", "values"])
+        stream = graph.astream(given, config, **STREAMING)
         return last_state([chunk async for chunk in stream], shown)
 
     def run_many(self, app, texts, style):
@@ -308,9 +310,9 @@ def calls_and_results(messages):
 def last_state(chunks, shown=None):
     chunks = list(chunks)
     if shown is not None:
-        said = (value[0] for mode, value in chunks if mode == "messages")
+        said = (value[0] for _, mode, value in chunks if mode == "messages")
         shown += [message.text for message in said if isinstance(message, AIMessage)]
-    return [value for mode, value in chunks if mode == "values"][-1]
+    return [value for subgraph, mode, value in chunks if mode == "values" and not subgraph][-1]
 
 
 driver = LangGraphDriver()

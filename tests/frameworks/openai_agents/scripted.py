@@ -11,10 +11,12 @@ from openai.types.responses import (
     ResponseOutputItemDoneEvent,
     ResponseOutputMessage,
     ResponseOutputText,
+    ResponseTextDeltaEvent,
     ResponseUsage,
 )
 
 from hopguard.testing.conformance.world import TOKENS
+from tests.frameworks.chunks import chunks_of
 
 
 def assistant_message(text):
@@ -51,6 +53,16 @@ class ScriptedModel(Model):
     async def stream_response(self, system_instructions, input, *_, **__):
         output = self.respond(system_instructions, copy.deepcopy(input))
         for n, item in enumerate(output):
+            for chunk in chunks_of(item.content[0].text) if item.type == "message" else ():
+                yield ResponseTextDeltaEvent(
+                    type="response.output_text.delta",
+                    delta=chunk,
+                    item_id=item.id,
+                    output_index=n,
+                    content_index=0,
+                    logprobs=[],
+                    sequence_number=n,
+                )
             yield ResponseOutputItemDoneEvent(
                 type="response.output_item.done", item=item, output_index=n, sequence_number=n
             )

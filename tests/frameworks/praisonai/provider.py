@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from hopguard.testing.conformance.outcomes import ProviderDown
 from hopguard.testing.conformance.world import TOKENS
+from tests.frameworks.chunks import chunks_of
 
 _scripts = {}
 _numbers = itertools.count()
@@ -44,7 +45,9 @@ def completion(body, text, calls):
     if not body.get("stream"):
         whole = {**head, "object": "chat.completion", "choices": [{**end, "message": message}]}
         return "application/json", json.dumps({**whole, "usage": USAGE})
-    choices = [{"index": 0, "delta": message}, {**end, "delta": {}}]
+    first, *rest = chunks_of(text) if text else [text]
+    deltas = [{**message, "content": first}, *({"content": chunk} for chunk in rest)]
+    choices = [*({"index": 0, "delta": delta} for delta in deltas), {**end, "delta": {}}]
     chunks = [{**head, "object": "chat.completion.chunk", "choices": [c]} for c in choices]
     if body.get("stream_options", {}).get("include_usage"):
         chunks.append({**chunks[0], "choices": [], "usage": USAGE})

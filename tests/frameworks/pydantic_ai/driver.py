@@ -40,6 +40,7 @@ import hopguard
 from hopguard.adapters.pydantic_ai import ADAPTER
 from hopguard.testing.conformance import Driver
 from hopguard.testing.conformance.world import TOKENS, Call, Pass, Say, redacted
+from tests.frameworks.chunks import chunks_of
 
 PICTURE = BinaryContent(b"ABC", media_type="image/png")
 ROLES = {"system-prompt": "system", "user-prompt": "user", "text": "assistant"}
@@ -98,7 +99,8 @@ def model(world, name):
     async def stream(messages, info):
         for index, part in enumerate((await respond(messages, info)).parts):
             if isinstance(part, TextPart):
-                yield part.content
+                for chunk in chunks_of(part.content):
+                    yield chunk
             else:
                 yield {
                     index: DeltaToolCall(part.tool_name, part.args, tool_call_id=part.tool_call_id)

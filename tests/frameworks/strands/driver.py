@@ -20,6 +20,7 @@ import hopguard
 from hopguard.adapters.strands import ADAPTER
 from hopguard.testing.conformance import Driver
 from hopguard.testing.conformance.world import TOKENS, Call, Delegate, Say, redacted
+from tests.frameworks.chunks import chunks_of
 
 PICTURE = {"image": {"format": "png", "source": {"bytes": b"ABC"}}}
 OWN_SPAN = (
@@ -71,7 +72,8 @@ class ScriptedModel(Model):
         yield {"messageStart": {"role": "assistant"}}
         for action in actions:
             if isinstance(action, Say):
-                yield {"contentBlockDelta": {"delta": {"text": action.text}}}
+                for chunk in chunks_of(action.text):
+                    yield {"contentBlockDelta": {"delta": {"text": chunk}}}
             else:
                 name, arguments = self.call_for(action)
                 start = {"toolUse": {"name": name, "toolUseId": uuid.uuid4().hex}}
