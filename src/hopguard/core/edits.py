@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
+from itertools import islice
 
 from hopguard.core.formats.base import ChatMessage
 from hopguard.core.words import UserTurn, UserWords
@@ -22,20 +23,33 @@ _TOKEN = r"\d[\d -]*\d|\w[\w@.+-]*\w|\s+|."
 _NEAR_THE_END = 8  # how many more messages than turns are searched for a masked copy
 
 
-def notice(words: UserWords, turns: Sequence[UserTurn], chat: Sequence[ChatMessage]) -> None:
-    """Look in what a model is to read for the same message by its ID, or for a masked copy."""
-    said = [message for message in chat if message.is_users]
-    by_id = {message.id: message.text for message in said if message.id is not None}
-    by_text = {message.text: message for message in said}
-    masked = [m.text for m in said[-len(turns) - _NEAR_THE_END :] if re.search(_MASK, m.text)]
+def notice(
+    words: UserWords, turns: Sequence[UserTurn], newest_first: Iterable[ChatMessage]
+) -> None:
+    """Record the app's edits of ``turns``: a message with the same ID, or a masked copy.
+
+    The older part of the chat is read only if one of the turns isn't near its end.
+    """
+    users = (message for message in newest_first if message.is_users)
+    said = list(islice(users, len(turns) + _NEAR_THE_END))
+    masked = [message.text for message in said if re.search(_MASK, message.text)]
+    if not _has_all(said, turns):
+        said += users
+    by_id = {message.id: message.text for message in reversed(said) if message.id is not None}
+    by_text = {message.text: message for message in reversed(said)}
     for turn in reversed(turns):
         if turn.id in by_id:
             if not holds(by_id[turn.id], turn):
                 words.edit(turn, by_id[turn.id])
         elif whole := next((by_text[form] for form in turn.forms if form in by_text), None):
             turn.id = whole.id if turn.id is None else turn.id
-        elif copy := next((text for text in masked[::-1] if _is_masked(text, turn.text)), None):
+        elif copy := next((text for text in masked if _is_masked(text, turn.text)), None):
             words.edit(turn, copy)
+
+
+def _has_all(said: Sequence[ChatMessage], turns: Sequence[UserTurn]) -> bool:
+    ids, texts = {message.id for message in said}, {message.text for message in said}
+    return all(not texts.isdisjoint(t.forms) if t.id is None else t.id in ids for t in turns)
 
 
 def compare(

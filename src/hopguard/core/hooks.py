@@ -33,7 +33,7 @@ class HookPass:
         self._before = messages.read_all(items, format)
         self._missing: list[Placed] = []
         self.messages = list(items)
-        edits.notice(ledger.words, ledger.restorable(turn), self._before)
+        edits.notice(ledger.words, ledger.restorable(turn), reversed(self._before))
         if kept is not None and not turn.first and ledger.policy.mode == "enforce":
             self._add_missing(kept)
 
@@ -44,6 +44,8 @@ class HookPass:
         task, such as a handoff's filter.
         """
         words, chat = self._ledger.words, messages.read_all(items, self._format)
+        if not self._missing and chat == self._before:
+            return list(items)
         theirs = {message.text for message in self._before}
         ours: set[int] = set()
         end = len(chat)

@@ -38,7 +38,8 @@ def drop_stored_blocks(draft: Draft, turns: Sequence[UserTurn], keep: str, *, me
     What the user typed is never touched. Returns whether any were found.
     """
     found = False
-    typed = {form for turn in turns for form in turn.forms if HEADER in form}
+    quoting = (turn for turn in turns if HEADER in "\n".join(turn.versions))
+    typed = {form for turn in quoting for form in turn.forms if HEADER in form}
     if merged and draft.instructions:
         draft.instructions = without_blocks(draft.instructions)
     for index in reversed(range(draft.kept, len(draft.chat))):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, SupportsIndex
 
@@ -29,6 +29,11 @@ def read_all(items: Iterable[Any], format: MessageFormat = ANY_FORMAT) -> list[C
     return [format.read(item) or _NO_MESSAGE for item in items]
 
 
+def read_backwards(items: Sequence[Any], format: MessageFormat) -> Iterator[ChatMessage]:
+    """Like `read_all`, but newest first, and only as far as the caller goes."""
+    return (format.read(item) or _NO_MESSAGE for item in reversed(items))
+
+
 def user_turns(prompt: Any) -> list[str]:
     """Return what the user said in a string or a message list, oldest first."""
     if isinstance(prompt, str):
@@ -47,7 +52,7 @@ def turn_indexes(chat: Sequence[ChatMessage]) -> list[int]:
 
 def last_turn(items: Sequence[Any], format: MessageFormat) -> tuple[Any, ChatMessage] | None:
     """Return the user's last turn, as given and as read, without reading what came before it."""
-    read = ((item, format.read(item) or _NO_MESSAGE) for item in reversed(items))
+    read = zip(reversed(items), read_backwards(items, format), strict=True)
     return next(((item, message) for item, message in read if _is_a_turn(message)), None)
 
 

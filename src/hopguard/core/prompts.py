@@ -156,7 +156,7 @@ class _ChatReview:
         ledger, turn, reading, delivery = self._ledger, self._turn, self._reading, self._delivery
         draft = Draft(self._prompt, self._format, delivery.instructions, delivery.kept)
         if delivery.format is not None:
-            edits.notice(ledger.words, ledger.restorable(turn), draft.chat)
+            edits.notice(ledger.words, ledger.restorable(turn), reversed(draft.chat))
         filtered = self._filtered()
         if filtered is not None:
             draft.refill(filtered)

@@ -31,7 +31,7 @@ from hopguard.core.errors import ConfigurationError, Violation
 from hopguard.core.formats.base import MessageFormat
 from hopguard.core.gate import check_ungated
 from hopguard.core.hooks import HookPass
-from hopguard.core.messages import read_all
+from hopguard.core.messages import read_backwards
 from hopguard.core.options import NO_RULES
 from hopguard.core.paths import PathNode
 from hopguard.core.prompts import Delivery, take_attachments
@@ -210,7 +210,7 @@ class Run:
         """
         ledger, entry = self._request.ledger, self._entry
         if entry.is_the_users() or (not entry.text and entry.branch.within is None):
-            notice(ledger.words, ledger.restorable(None), read_all(messages, format))
+            notice(ledger.words, ledger.restorable(None), read_backwards(messages, format))
             take_attachments(ledger, messages, format)
 
     def edits(self) -> dict[str, str]:

@@ -95,7 +95,7 @@ def _start(call: PatchedCall, *, blocking: bool) -> Any:
     if isinstance(here, LangGraphFrame) and (state := here.node.state).open:
         if state.run.is_current():
             _require_same(graph, state.run.guard)
-            task = "".join(words.turns_in(call["input"], None)[-1:])
+            task = words.last_turn_in(call["input"])
             level = GraphRun(state, graph, here, task)
             given = words.field(call["input"], "messages")
             if state.outlives_stop and not level.in_tool and isinstance(given, list):

@@ -16,9 +16,20 @@ _SAID = (str, list, tuple, BaseMessage)
 
 def turns_in(given: Any, prompt: str | None) -> list[str]:
     """Return what the user says in a graph's input, oldest first."""
-    said = messages_in(given, prompt)
-    plain = (HumanMessage(m.content) if isinstance(m, HumanMessage) else m for m in said)
-    return [turn for message in plain for turn in user_turns([message])]
+    return [turn for message in messages_in(given, prompt) for turn in _as_turn(message)]
+
+
+def last_turn_in(given: Any) -> str:
+    """Return the last thing that the user says in a subgraph's input, which may be a long chat."""
+    newest_first = reversed(messages_in(given, None))
+    return next((turn for message in newest_first for turn in _as_turn(message)), "")
+
+
+def _as_turn(message: BaseMessage) -> list[str]:
+    """Return the message's text if it is the user's. A HumanMessage is, whatever its ``role``."""
+    return user_turns(
+        [HumanMessage(message.content) if isinstance(message, HumanMessage) else message]
+    )
 
 
 def messages_in(given: Any, prompt: str | None) -> list[BaseMessage]:
@@ -32,7 +43,7 @@ def messages_in(given: Any, prompt: str | None) -> list[BaseMessage]:
     messages = []
     for item in given if isinstance(given, list) else [given]:
         try:
-            messages += convert_to_messages([item])
+            messages += [item] if isinstance(item, BaseMessage) else convert_to_messages([item])
         except (ValueError, TypeError, KeyError, NotImplementedError):
             continue  # no message: what to make of it is up to the graph
     return messages

@@ -35,7 +35,9 @@ class PydanticItem(NamedTuple):
 
 
 def text_of(content: Any) -> str:
-    items = content if isinstance(content, Sequence) and not isinstance(content, str) else [content]
+    if isinstance(content, str):
+        return content
+    items = content if isinstance(content, Sequence) else [content]
     texts = (item.content if isinstance(item, TextContent) else item for item in items)
     return "\n".join(text for text in texts if isinstance(text, str))
 
@@ -51,9 +53,12 @@ def user_turns(messages: Sequence[ModelMessage]) -> list[str]:
 def split(messages: Sequence[ModelMessage]) -> list[PydanticItem]:
     items: list[PydanticItem] = []
     for index, message in enumerate(messages):
-        parts: Sequence[Any] = message.parts if isinstance(message, ModelRequest) else ()
-        from_tools = _is_from_tools(messages, index)
-        items += [PydanticItem(message, part, from_tools) for part in parts or [None]]
+        if isinstance(message, ModelRequest) and message.parts:
+            from_tools = _is_from_tools(messages, index)
+            for part in message.parts:
+                items.append(PydanticItem(message, part, from_tools))
+        else:
+            items.append(PydanticItem(message))
     return items
 
 
@@ -77,8 +82,9 @@ def join(items: Sequence[PydanticItem]) -> list[ModelMessage]:
 
 
 def compacts(item: PydanticItem) -> bool:
-    parts = item.message.parts if isinstance(item.message, ModelResponse) else [item.part]
-    return any(isinstance(part, CompactionPart) for part in parts)
+    if isinstance(item.message, ModelResponse):
+        return any(isinstance(part, CompactionPart) for part in item.message.parts)
+    return isinstance(item.part, CompactionPart)
 
 
 def _is_from_tools(messages: Sequence[ModelMessage], index: int) -> bool:

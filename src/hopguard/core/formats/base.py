@@ -46,6 +46,11 @@ def field(item: Any, name: str) -> Any:
     return item.get(name) if isinstance(item, (dict, Mapping)) else getattr(item, name, None)
 
 
+def fields_of(model: Any) -> dict[str, Any]:
+    """Return a pydantic model's fields, for reading. A model is slow to say that it lacks one."""
+    return {**vars(model), **extra} if (extra := model.__pydantic_extra__) else vars(model)
+
+
 def replaced(item: Any, **fields: Any) -> Any:
     """Copy a dict or an object with new values for some fields."""
     if isinstance(item, Mapping):
@@ -70,18 +75,29 @@ class MessageFormat:
         """Return what the checks need to know of ``item``, or ``None`` if it isn't a message."""
         if (role := self.role(item)) is None:
             return None
-        found: dict[PartKind, list[Any]] = {}
-        for kind, value in map(self.read_part, self.parts(item)):
-            found.setdefault(kind, []).append(value)
-        listed = [field(call, "id") for key in self.call_lists for call in field(item, key) or ()]
-        answered = field(item, "tool_call_id")
+        texts, calls, results, compacts = [], [], [], False
+        for key in self.call_lists:
+            if listed := field(item, key):
+                calls += [field(call, "id") for call in listed]
+        if (answered := field(item, "tool_call_id")) is not None:
+            results.append(answered)
+        for part in self.parts(item):
+            kind, value = self.read_part(part)
+            if kind == "text":
+                texts.append(value)
+            elif kind == "call":
+                calls.append(value)
+            elif kind == "result":
+                results.append(value)
+            elif kind == "compaction":
+                compacts = True
         return ChatMessage(
             role,
-            "\n".join(found.get("text", ())),
-            (*listed, *found.get("call", ())),
-            (*([] if answered is None else [answered]), *found.get("result", ())),
+            "\n".join(texts),
+            tuple(calls),
+            tuple(results),
             self.id(item),
-            "compaction" if "compaction" in found else "message",
+            "compaction" if compacts else "message",
         )
 
     def role(self, item: Any) -> str | None:

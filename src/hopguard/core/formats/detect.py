@@ -19,7 +19,9 @@ _BY_PART: dict[Any, MessageFormat] = {
 
 def format_of(item: Any) -> MessageFormat:
     """A message of nothing but text is the same in several formats, and reads as OpenAI's."""
-    if not isinstance(item, Mapping) and (langchain.is_pair(item) or langchain.is_message(item)):
+    if not isinstance(item, (dict, Mapping)) and (
+        langchain.is_pair(item) or langchain.is_message(item)
+    ):
         return langchain.LANGCHAIN
     content, has_role = field(item, "content"), bool(field(item, "role"))
     if isinstance(parts := field(item, "parts"), (list, tuple)):

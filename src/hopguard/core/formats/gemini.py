@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from hopguard.core.formats.base import MessageFormat, Part, PartKind, field, replaced
+from hopguard.core.formats.base import (
+    ChatMessage,
+    MessageFormat,
+    Part,
+    PartKind,
+    field,
+    fields_of,
+    replaced,
+)
 
 _TOOL_FIELDS: dict[str, PartKind] = {
     "function_call": "call",
@@ -22,22 +31,31 @@ def is_sdk_object(item: Any) -> bool:
     return types is not None and isinstance(item, types.Content)
 
 
+def _is_sdk_part(part: Any) -> bool:
+    types = sys.modules.get("google.genai.types")
+    return types is not None and isinstance(part, types.Part)
+
+
 class GeminiContents(MessageFormat):
     """The format of Gemini's ``contents``."""
 
+    def read(self, item: Any) -> ChatMessage | None:
+        return super().read(fields_of(item) if is_sdk_object(item) else item)
+
     def role(self, item: Any) -> str | None:
-        if isinstance(item, Mapping) or is_sdk_object(item):
+        if isinstance(item, (dict, Mapping)) or is_sdk_object(item):
             return super().role(item) or "user"  # the API's default
         return super().role(item)
 
     def read_part(self, part: Any) -> Part:
+        part = fields_of(part) if _is_sdk_part(part) else part
+        get = part.get if isinstance(part, dict) else partial(field, part)
         for name, kind in _TOOL_FIELDS.items():
-            if found := field(part, name):
+            if found := get(name):
                 return kind, field(found, "id") or field(found, "name")
-        if field(part, "thought"):
+        if get("thought"):
             return "thought", None
-        attached = any(field(part, name) for name in _ATTACHMENTS)
-        return ("attachment", None) if attached else super().read_part(part)
+        return ("attachment", None) if any(map(get, _ATTACHMENTS)) else super().read_part(part)
 
     def text_part(self, text: str, like: Any = None) -> Any:
         if is_sdk_object(like):

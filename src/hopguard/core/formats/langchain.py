@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hopguard.core.formats.anthropic import ANTHROPIC
-from hopguard.core.formats.base import ChatMessage, MessageFormat, Part, field, replaced
+from hopguard.core.formats.base import ChatMessage, MessageFormat, Part, field, fields_of, replaced
 from hopguard.core.formats.bedrock import BEDROCK
 from hopguard.core.formats.openai_chat import OPENAI_CHAT
 from hopguard.core.formats.openai_responses import OPENAI_RESPONSES
@@ -35,7 +35,7 @@ class LangChainMessages(MessageFormat):
     call_lists = ("tool_calls", "invalid_tool_calls", "tool_call_chunks")
 
     def read(self, item: Any) -> ChatMessage | None:
-        return super().read(_as_dict(item))
+        return super().read(fields_of(item) if is_message(item) else _as_dict(item))
 
     def role(self, item: Any) -> str | None:
         return _CHUNKS.get(field(item, "type")) or super().role(_as_dict(item))
