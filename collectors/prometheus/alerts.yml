@@ -5,6 +5,9 @@
 #
 # A link searches the service in the label service_name, which setup()'s own endpoint adds, or else
 # in job, which a collector sets to the service's name after any "namespace/".
+#
+# The link of a stop lists only stopped requests, so that corrected ones don't bury it. Other links
+# name no outcome: the workflow span keeps only one outcome, and a search could find nothing.
 groups:
   - name: hopguard-violations
     interval: 5s
@@ -36,7 +39,8 @@ groups:
           jaeger_url: &search >-
             http://localhost:16686/search?lookback=2d&service=
             {{- or $labels.service_name (reReplaceAll "^.*/" "" $labels.job) | urlquery }}&tags=
-            {{- printf `{"hopguard.violation":%q,"gen_ai.workflow.name":%q}` $labels.rule $labels.guard | urlquery }}
+            {{- printf `{"hopguard.violation":%q,"gen_ai.workflow.name":%q` $labels.rule $labels.guard | urlquery }}
+            {{- if eq $labels.outcome "stopped" }}{{ urlquery `,"hopguard.outcome":"stopped"` }}{{ end }}%7D
 
       - alert: HopguardToolLoop
         expr: hopguard:recent_violation:age_seconds{rule="tool_loop"}

@@ -134,7 +134,7 @@ tests:
             exp_annotations:
               summary: "tool_loop in guard support: billing calls search (corrected, not stopped)"
               description: &loop An agent kept making the very same tool call.
-              jaeger_url: &loop_link http://localhost:16686/search?lookback=2d&service=shop&tags=%7B%22hopguard.violation%22%3A%22tool_loop%22%2C%22gen_ai.workflow.name%22%3A%22support%22%7D
+              jaeger_url: http://localhost:16686/search?lookback=2d&service=shop&tags=%7B%22hopguard.violation%22%3A%22tool_loop%22%2C%22gen_ai.workflow.name%22%3A%22support%22%7D
       - eval_time: 12m
         alertname: HopguardToolLoop
         exp_alerts:
@@ -143,7 +143,7 @@ tests:
             exp_annotations:
               summary: "tool_loop in guard support: billing calls search"
               description: *loop
-              jaeger_url: *loop_link
+              jaeger_url: http://localhost:16686/search?lookback=2d&service=shop&tags=%7B%22hopguard.violation%22%3A%22tool_loop%22%2C%22gen_ai.workflow.name%22%3A%22support%22%2C%22hopguard.outcome%22%3A%22stopped%22%7D
       - {eval_time: 17m, alertname: HopguardToolLoop, exp_alerts: []}
 
   - name: a spent budget that ends in a last answer warns

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import time
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 from playwright.sync_api import expect
@@ -132,6 +133,16 @@ def test_loops_and_budgets_page_unless_they_end_well(stack, received):
     }.items():
         (found,) = servers.eventually(lambda tags=tags: stack.search("endings", tags))
         assert found["traceID"].zfill(32) == traces[line]
+
+    # Two requests broke this rule. The page links only to the one that ended in an error.
+    link = next(
+        alert["annotations"]["jaeger_url"]
+        for alert in received("endings")
+        if (alert["labels"]["alertname"], alert["path"]) == ("HopguardToolLoop", "/page")
+    )
+    query = dict(parse_qsl(urlsplit(link).query))
+    (found,) = servers.get(f"{stack.jaeger}/api/traces", **query)["data"]
+    assert found["traceID"].zfill(32) == traces["stuck"]
 
     def report():
         command = [sys.executable, "-m", "hopguard", "report", stack.jaeger, "--service=endings"]
