@@ -1,4 +1,4 @@
-"""An agent in control. Decorators and adapters both drive this, and it records what happens."""
+"""The agent that holds control. Decorators and adapters call it, and it records the spans."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ from hopguard.telemetry._failures import log_failure, logger
 
 
 class AgentProbe:
-    """Disturbs every agent in the process, for the pytest plugin. Override what you need."""
+    """Lets the pytest plugin inject faults into every agent. Override what you need."""
 
     def looping(self, request: OpenRequest, agent: str) -> None:
         """``guard.run`` is about to call an agent, and will follow its handoff."""
 
     def handoff(self, sender: ActiveAgent, handoff: Handoff | None) -> Handoff | None:
-        """Return what the checks see in place of an agent's handoff, or of its having none."""
+        """Return the handoff to check in place of the agent's own, which may be ``None``."""
         return handoff
 
     def prompt(self, receiver: ActiveAgent, prompt: Any) -> Any:
@@ -66,13 +66,16 @@ class ActiveAgent:
     ) -> None:
         self.request = request
         self.turn = turn
-        self.hop = turn.hop  # the one that brought it control
+        self.hop = turn.hop  # the hop that gave this agent control
         self.pending: PendingHandoff | None = None  # the last handoff that it made
-        self.wrapped = False  # a framework's agent, whose decorated function is running
+        # True while the decorated function behind a framework's agent is running.
+        self.wrapped = False
         self._activity: Activity | None = None
         self._package: HandoffPackage | None = None
         self._verbatim = "unchecked"
-        self._would_add = 0, False  # characters, and whether the user's words are among them
+        # What enforcing would add to its prompts: how many characters, and whether any are the
+        # user's.
+        self._would_add = 0, False
         self.echoes = turn.own.echo or request.config.policy.of(turn.agent).rules.echo
         self.handle = request.recorder.agent(turn, parent, span)
         if violations:
@@ -127,7 +130,7 @@ class ActiveAgent:
         return review._replace(prompt=prompt, instructions=delivery.instructions, status=status)
 
     def work(self, activity: Activity | None) -> None:
-        """Say what the agent is busy with, so that the budget's clock runs. ``None`` is nothing."""
+        """Tell the budget's clock what the agent is busy with. ``None`` means that it is idle."""
         if (purse := self.request.ledger.purse) is not None:
             before, self._activity = self._activity, activity and purse.start(activity)
             if before is not None:
@@ -185,7 +188,7 @@ class ActiveAgent:
         self.pending = pending
 
     def check_hand_off(self, handoff: Handoff, reachable: Collection[str]) -> None:
-        """Refuse a model's handoff as `hand_off` would, but leave an allowed one for later."""
+        """Refuse a model's handoff as `hand_off` would, but don't count an allowed one yet."""
         request = self.request
         self.turn.can_be_told = True
         if request.ended or request.ledger.policy.mode == "observe":
@@ -196,7 +199,7 @@ class ActiveAgent:
             announce(request, pending.hop, refusals)
 
     def _unrouted(self, handoff: Handoff) -> HandoffPackage:
-        """Return the package as it stands before anyone is picked to receive it."""
+        """Return the package that the router sees: the handoff, with no receiver yet."""
         return dataclasses.replace(
             self.request.ledger.package(self.turn),
             sender=self.turn.agent,

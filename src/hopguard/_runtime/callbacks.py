@@ -28,7 +28,7 @@ def watch(what: str, function: Callable[[Any], Any], argument: Any) -> Any:
 
 
 def ask(function: Callable[[Any], Any], question: Any, timeout: float | None) -> Any:
-    """Raise ``TimeoutError`` if there is no answer in time."""
+    """Call a sync or async ``function``, and raise ``TimeoutError`` if it takes too long."""
     from concurrent.futures import wait
 
     def answer() -> Any:
@@ -83,12 +83,15 @@ async def _within(answer: Awaitable[Any], timeout: float | None) -> Any:
 
     try:
         return await asyncio.wait_for(answer, timeout)
-    except asyncio.TimeoutError:  # the built-in one only from Python 3.11
+    except asyncio.TimeoutError:  # differs from the built-in class before Python 3.11
         raise TimeoutError from None
 
 
 def _in_thread(work: Callable[[], T]) -> Future[T]:
-    """Use a daemon thread: a pool would keep the process alive for a human who never answers."""
+    """Run ``work`` in a daemon thread.
+
+    A pool's thread would keep the process alive while it waits for a human who never answers.
+    """
     from concurrent.futures import Future
 
     future: Future[T] = Future()

@@ -32,7 +32,7 @@ class GuardConfig:
     router: Callable[[HandoffPackage], str | None] | None
     fallback: str | None
     fallback_message: str | Callable[[Violation], str] | None
-    # An MCP client or server is instrumented, and has to know which tool call it runs in.
+    # True once MCP is instrumented: its clients and servers must know which tool call they run in.
     follows_tools: bool = False
     warned: set[str] = field(default_factory=set)
     # The names that are known to be real, since they have been decorated or have run.
@@ -53,7 +53,7 @@ class GuardConfig:
         self.warn_once(f"it only observes, so this runs unguarded: {reason}")
 
     def meet_agent(self, agent: str) -> None:
-        """The first time that an agent starts, look for rules that just miss its name."""
+        """When an agent first starts, warn of rules that seem to misspell its name."""
         if len(self.agents_met) < _MOST_NAMES:
             self.agents_met.add(agent)
             if not near_names.has_limits(self.policy, agent):
@@ -62,7 +62,7 @@ class GuardConfig:
                     self.warn_once(slip)
 
     def meet_tool(self, names: Sequence[str]) -> None:
-        """The same for a tool, by its name and its aliases."""
+        """When a tool is first called, warn of rules that seem to misspell its name or aliases."""
         if names[0] not in self.tools_met and len(self.tools_met) < _MOST_NAMES:
             self.tools_met.update(names)
             for slip in near_names.tool_slips(self.policy.constraints.rules, names, self.tools_met):

@@ -29,11 +29,14 @@ class AgentLocator(Protocol):
     def __call__(self) -> AgentTurn | None: ...
 
     def body_of(self, name: str) -> ActiveAgent | None:
-        """Return the agent of this name if the code here is its own, and not one of its tools."""
+        """Return the agent ``name`` if the running code is that agent's, and not its tool's."""
 
 
 class Scope:
-    """Where one guard's code is running. Never changed: a task's copy is a snapshot."""
+    """Which of one guard's requests and branches the running code is in.
+
+    A scope is never changed, so the copy that a new task inherits is a snapshot.
+    """
 
     __slots__ = ("branch", "called", "home", "locator", "owner", "request")
 
@@ -48,8 +51,8 @@ class Scope:
     ) -> None:
         self.request = request
         self.branch = branch
-        self.owner = owner  # the task or thread whose branch this is; any other forks it
-        self.home = home  # on the branch that opened the request
+        self.owner = owner  # the task or thread that owns the branch; any other must fork it
+        self.home = home  # whether this is the branch that opened the request
         self.called = called or BranchTip(branch.tip.turn)  # where the owner's last call was made
         self.locator = locator
 
@@ -93,7 +96,7 @@ def open_scope(config: GuardConfig) -> Scope | None:
 
 
 def take_position(scope: Scope) -> tuple[CallPosition, bool]:
-    """Note a call made here and now. Returns its position, and whether that is at home."""
+    """Return the position of a call made now, and whether it is on the request's home branch."""
     if scope.locator is not None and (turn := scope.locator()):
         return CallPosition(turn.body), False
     me = owner()
@@ -107,7 +110,7 @@ def take_position(scope: Scope) -> tuple[CallPosition, bool]:
 
 
 def catch_up(config: GuardConfig, me: object) -> None:
-    """Note where this code's branch now stands, after calls that were made in another context."""
+    """Update this context's scope after calls in another context have moved its branch."""
     scopes = SCOPES.get()
     scope = scopes.get(config)
     if scope is not None and scope.owner is me:
@@ -116,17 +119,17 @@ def catch_up(config: GuardConfig, me: object) -> None:
 
 
 def refresh(config: GuardConfig) -> None:
-    """On leaving a call: the scope that comes back may be from before its branch last moved."""
+    """Update the scope that is restored after a call, if its branch has moved meanwhile."""
     scope = SCOPES.get().get(config)
     if scope and (scope.called.next or scope.called).turn is not scope.branch.tip.turn:
         catch_up(config, owner())
 
 
 class Caller:
-    """A task that calls a coroutine, which may then run in another, as under ``gather``.
+    """A task that calls a coroutine, which may then run in another task, as under ``gather``.
 
-    When that moves the caller's branch on, only tasks that the caller starts afterwards may
-    follow. So the move is written into the caller's own context, which those tasks copy.
+    If the coroutine moves the caller's branch on, only tasks that the caller starts afterwards
+    should see the move. So it is written into the caller's own context, which those tasks copy.
     """
 
     _MARK: ContextVar[None] = ContextVar("hopguard.mark")
@@ -157,7 +160,7 @@ class Caller:
         if sys.version_info >= (3, 12):
             context: Context = self._task.get_context()
             return context
-        # Before Task.get_context, only a token leads to a context.
+        # Python 3.10 and 3.11 lack Task.get_context, but a token refers to its context.
         return next(c for c in gc.get_referents(self._token) if isinstance(c, Context))
 
 
@@ -177,7 +180,7 @@ def enter(scopes: Scopes, trace_context: otel.Context | None) -> Entered:
 
 
 def leave(entered: Entered) -> bool:
-    """Return False if this is another context, as when a coroutine is collected."""
+    """Undo `enter`. Return False in another context, as when a coroutine is garbage-collected."""
     try:
         SCOPES.reset(entered[0])
     except ValueError:
@@ -189,11 +192,11 @@ def leave(entered: Entered) -> bool:
 
 @contextmanager
 def apart() -> Iterator[None]:
-    """Leave behind each request that this task only inherited, as from a connection's last call."""
+    """Step out of the requests that this task only inherited, as from a connection's last call."""
     me, scopes = owner(), SCOPES.get()
     own = {config: s for config, s in scopes.items() if s.owner is me and not s.request.ended}
     tokens = SCOPES.set(own), FRAMES.set(FRAMES.get() if own else {})
-    # Or the next user's spans would join the trace of that call.
+    # Leave the inherited trace too, or the next user's spans would join it.
     trace = otel.attach(otel.Context()) if _is_traced_by(scopes) and not own else None
     try:
         yield

@@ -30,15 +30,16 @@ from hopguard.core.prompts import take_attachments
 from hopguard.core.turns import AgentTurn, Branch, CallPosition
 from hopguard.core.words import check_length, check_words
 
-_SERVED = object()  # owns the scope of an ended call, in a task that has done that call's work
+_SERVED = object()  # becomes a scope's owner once `_follow` has bound the task's first request
 
 
 class RequestEntry:
-    """Made where ``request``, ``workflow``, ``run`` or an instrumented app is called."""
+    """Opens or joins a request for ``request``, ``workflow``, ``run`` or an instrumented app."""
 
     request: OpenRequest
     branch: Branch
-    messages: Sequence[Any] = ()  # those that the words were found in, for their attachments
+    # The messages that held the user's words, kept for their attachments.
+    messages: Sequence[Any] = ()
     is_implied = False  # an agent was called outside any request, and the app opened none
 
     def __init__(
@@ -64,7 +65,7 @@ class RequestEntry:
         self.trace_context: otel.Context | None = otel.get_current()
         self.position: CallPosition | None = None  # where it joins the open request, if it does
         self.home = True
-        # ``scopes`` are those of a call that was made elsewhere, outside any request.
+        # ``scopes`` is given for a call that was made elsewhere, outside any request.
         self.outer = open_scope(config) if scopes is None else None
         if self.outer is not None and (join or self.outer.request.sticky):
             position, home = take_position(self.outer)
@@ -79,14 +80,14 @@ class RequestEntry:
         return self.outer.request if self.outer and self.position else None
 
     def is_the_users(self) -> bool:
-        """Once begun: whether its input is the user's own message, and not an agent's task."""
+        """Whether the input is the user's message, not an agent's task. Call it after `begin`."""
         return (
             self.text in self.request.ledger.words.request.versions and self.branch.within is None
         )
 
     def _is_for(self, request: OpenRequest) -> bool:
-        """Whether this, on another branch, is the same user's work and not a worker's next job."""
-        words = request.ledger.words  # as they came, since two users' texts may redact alike
+        """Whether this call, on another branch, is part of ``request``, not a worker's next job."""
+        words = request.ledger.words  # compared unredacted: two users' texts may redact alike
         earlier = tuple(turn.original for turn in words.earlier)
         return request.sticky or (
             self.text == words.request.original
@@ -141,10 +142,10 @@ class RequestEntry:
             probe.opened(self.request)
 
     def _follow(self, before: Scope, ledger: Ledger) -> None:
-        """Bind work that starts after a call from another service has ended.
+        """Apply an ended service call's constraints and budget to work that the call left running.
 
-        Only a task's first request is taken for that caller's. A worker that the call happened to
-        start goes on to serve others.
+        Only a task's first request counts as that caller's work. A long-lived worker that the call
+        happened to start goes on to serve other users.
         """
         if before.owner is not _SERVED:
             ledger.inherit(before.request.ledger, budget=True)
@@ -158,7 +159,10 @@ class RequestEntry:
             )
 
     def finish(self, error: BaseException | None, last: AgentTurn | None = None) -> None:
-        """Leave, raising a trip that ``error`` hides. ``last`` is the agent that it ended with."""
+        """Leave the request, and raise its violation if the app swallowed or wrapped that.
+
+        ``last`` is the agent that the work ended with.
+        """
         if self.position is None:
             self.request.release(error)
         else:

@@ -21,7 +21,7 @@ from hopguard.telemetry._failures import logger
 
 T = TypeVar("T")
 
-MAX_PAUSES = 10_000  # for each guard; past it, the oldest resumes with a new count
+MAX_PAUSES = 10_000  # for each guard; beyond that, the oldest run resumes with fresh counts
 
 
 class Recent(Generic[T]):
@@ -36,7 +36,7 @@ class Recent(Generic[T]):
         return self._values.get(key)
 
     def put(self, key: Hashable, value: T | None) -> None:
-        """``None`` removes the key."""
+        """Store ``value``, or remove the key if it is ``None``."""
         with self._lock:
             self._values.pop(key, None)  # a renewed key goes to the back of the queue
             if value is not None:
@@ -71,10 +71,11 @@ class Pause(NamedTuple):
     agents: list[PausedAgent]
     total: int
     rules: tuple[Rule, ...]
-    edits: dict[bytes | None, str]  # the app's, by a hash of each original
+    # The app's edits of the user's words, by a hash of each original.
+    edits: dict[bytes | None, str]
     withheld_from: frozenset[str]
     tallies: Data
-    note: Any  # the adapter's own, as JSON data
+    note: Any  # whatever the adapter wants kept, as JSON data
 
     def save(self) -> Data:
         return {
@@ -106,14 +107,14 @@ class Shelf(Protocol):
 
 
 class PauseStore:
-    """With the text in each key, two users whose keys collide still share nothing."""
+    """A guard's paused runs. Keys include the user's text, in case two users' keys collide."""
 
     shelf: Shelf | None = None
 
     def __init__(self) -> None:
-        # A run that joined a request may be resumed with its own words, with the request's, or
-        # with those as redacted or edited, which an app may store, or with whatever the
-        # framework's own state has in their place. The first has precedence.
+        # A run may be resumed with any of four texts, so each has a store. In order of precedence:
+        # the run's own words, those of the request that it joined, the request's as redacted or
+        # edited (an app may store those), and whatever the framework's state has in their place.
         self._by_words: list[Recent[Pause]] = [new_store() for _ in range(4)]
 
     def keep(
@@ -147,9 +148,12 @@ class PauseStore:
                 logger.error("A pause is kept only in this process: %s", error)
 
     def take(self, ledger: Ledger, key: Hashable, text: str, repeats: Repeats) -> Pause | None:
-        """Return ``None`` if it is not found. It is left in place: a resume may be tried again."""
+        """Load a pause into ``ledger`` and return it, or return ``None`` if there is none.
+
+        The pause stays in the store, since a resume may be tried again.
+        """
         if (pause := self._find(ledger, key, text)) is None:
-            if not isinstance(ledger, ContinuedLedger):  # whose envelope has brought all there is
+            if not isinstance(ledger, ContinuedLedger):  # its envelope already holds the tallies
                 tallies.load(ledger, repeats, None, paused=True)
             return None
         ledger.tighten(pause.rules)
@@ -160,7 +164,7 @@ class PauseStore:
         return pause
 
     def _find(self, ledger: Ledger, key: Hashable, text: str) -> Pause | None:
-        """The shelf comes first, since another process may have taken the run further."""
+        """Find a pause. The shelf's copy wins: another process may have taken the run further."""
         found = (pauses.get((key, fingerprint(text))) for pauses in self._by_words)
         ours = next(filter(None, found), None)
         try:

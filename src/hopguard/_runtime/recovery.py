@@ -10,7 +10,10 @@ from hopguard.telemetry._failures import logger
 
 
 class LastAnswer:
-    """One run's part in that: ``guard.run``'s or a framework's. Make it once the run is open."""
+    """Decides whether one run, ``guard.run``'s or a framework's, gives the last answer.
+
+    Make it once the run is open.
+    """
 
     def __init__(self, entry: RequestEntry, *, holds_text: bool = True) -> None:
         self._request = request = entry.request
@@ -31,7 +34,7 @@ class LastAnswer:
             self._request.ledger.expect_answer(self, ANSWERABLE if can_answer else ())
 
     def give_up(self, error: BaseException | None) -> None:
-        """A correction that comes all the way out has reached no model, so it is a stop."""
+        """Stop the request if a correction escapes the outermost run, since no model saw it."""
         request, violation = self._request, violation_in(error)
         if self.is_outermost and violation is not None and request.ledger.escalate(violation):
             request.recorder.violation(violation, None)
@@ -63,4 +66,5 @@ class LastAnswer:
         if self._can_answer:
             ledger.expect_answer(self, ())
         if not (request.answered or ledger.answers) and (stop := ledger.leave_unanswered()):
-            request.recorder.violation(stop, None)  # it had been announced as only a warning
+            # Report it again: its first report was only a warning.
+            request.recorder.violation(stop, None)

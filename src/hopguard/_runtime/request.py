@@ -43,7 +43,7 @@ REQUEST_PROBES: list[RequestProbe] = []
 
 @dataclass(eq=False)
 class Clearance:
-    """A running call that an adapter has let through. A decorator on it needn't judge it again."""
+    """A running tool call that an adapter has allowed, so a decorator needn't judge it again."""
 
     turn: AgentTurn | None
     names: tuple[str, ...]
@@ -64,9 +64,10 @@ class OpenRequest:
         self.sticky = False  # it came in an envelope, so even guard.request joins it
         self.has_picks = False  # an agent with rules on its tools has returned
         self.cleared: list[Clearance] = []
-        self.pinned: dict[int, object] = {}  # objects whose ids count as something said
-        self.open_runs = 0  # of guard.run and of frameworks
-        self.replies = False  # a caller in another process waits, and has the last word
+        # Keeps objects alive whose ids are used to spot repeats.
+        self.pinned: dict[int, object] = {}
+        self.open_runs = 0  # how many `guard.run` loops and framework runs are open
+        self.replies = False  # a caller in another process waits, so the last answer is left to it
         self.answered = False  # a run has given the last answer, so leaving raises nothing
         self._holds = 1
         self._error: BaseException | None = None
@@ -112,7 +113,7 @@ class OpenRequest:
             return not self.ended
 
     def release(self, error: BaseException | None = None) -> bool:
-        """Let go, and return whether that ended the request."""
+        """Drop one hold, and return whether that ended the request."""
         with self.ledger.lock:
             if self.ended:
                 return False  # in a forked child
@@ -126,7 +127,10 @@ class OpenRequest:
         return True
 
     def surface(self, error: BaseException | None) -> None:
-        """On the way out, raise a trip that was swallowed or wrapped. Cancellation passes."""
+        """On leaving, raise the request's violation if the app swallowed or wrapped it.
+
+        A cancellation is left to propagate.
+        """
         if self.answered:
             return
         if error is not self.ledger.tripped and (error is None or isinstance(error, Exception)):

@@ -20,7 +20,7 @@ def patch_thread_pools() -> None:
 
     @functools.wraps(original)
     def submit(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Only our own state and the trace go along: the app's other variables stay its business.
+        # Copy only hopguard's state and the trace. The app's other context variables stay behind.
         work = _Submission()
         scopes = {
             config: scope.fork(work)
@@ -35,7 +35,7 @@ def patch_thread_pools() -> None:
 
 
 class _Submission:
-    """One submission."""
+    """One job given to a pool. It owns the job's branch until a thread starts the job."""
 
     _done = False
 

@@ -33,7 +33,7 @@ from hopguard.telemetry._failures import log_failure
 RUNNING_TOOL = create_key("hopguard.tool")
 
 Arguments = Callable[[], dict[str, Any]]
-_ASKINGS = 3  # for one call whose arguments change while the approver is being asked
+_ASKINGS = 3  # the most times that the approver is asked about a call whose arguments keep changing
 
 
 class Repeat(NamedTuple):
@@ -42,7 +42,7 @@ class Repeat(NamedTuple):
     branch: Repeats
     arguments: Callable[[], Any]  # as the model gave them; called only if calls are compared
     made_at: int | None = None
-    picker: AgentTurn | None = None  # whose call it would be, if that agent had `tools`
+    picker: AgentTurn | None = None  # the agent that would own the call, if it had `tools`
 
 
 def count_call(
@@ -92,13 +92,13 @@ class GatedCall:
         self.names = (tool, *aliases)
         self._started = False
         self._activity: Activity | None = None
-        self._note: Note | None = None  # of a call that has no activity here
+        self._note: Note | None = None  # the witness's note, if an earlier gate counted the call
         self.args: dict[str, Any] | None = None  # as the rules saw them, if any looked
-        self.verdict: gate.Verdict | None = None  # unless there was nothing to judge
+        self.verdict: gate.Verdict | None = None  # stays None if there was nothing to judge
         self.is_first = tool not in request.ledger.tool_log.started
         self.earlier: gate.EarlierGate | None = None  # set it if another gate has counted the call
-        self.passed_on = False  # its body has made the call to an MCP server that it stands for
-        self.failed = False  # there, whatever its body makes of that
+        self.passed_on = False  # the tool wraps an MCP call, and its body has now made that call
+        self.failed = False  # that MCP call failed, even if the tool's body hides the failure
         self.handle = request.recorder.tool(tool, turn, parent, span)
 
     @property
@@ -106,7 +106,7 @@ class GatedCall:
         return self._started
 
     def start_free(self) -> bool:
-        """Start a call that there is nothing to judge or record of. Any other must `clear`."""
+        """Start the call if there is nothing to judge or record. On False, call `clear`."""
         request = self.request
         if len(self.names) == 1 and not request.recorder.captures and self.earlier is None:
             self._started = request.ledger.start_free_tool(self.turn, self.tool)
@@ -139,7 +139,7 @@ class GatedCall:
         return Clearance(self.turn, self.names, self.args, self.handle)
 
     def passed_control(self) -> None:
-        """The tool only hands work to an agent, so a new task for that agent clears no count."""
+        """Note that the tool only hands work to an agent, so it resets no count of repeats."""
         if self._activity is not None:
             self.request.ledger.settle_tool(self._activity, progress=False)
 
@@ -193,7 +193,7 @@ class GatedCall:
         asked: list[str] = []
         # After each answer the call is judged again: the wait may have been long.
         while True:
-            # Two calls can't both be the first, for a condition that looks at what has started.
+            # If a condition reads `ran` or `started`, lock so that two calls can't both be first.
             with ledger.lock if ledger.constraints.reads_tool_log else nullcontext():
                 verdict = self._judge(arguments)
                 rule = next(
@@ -265,7 +265,7 @@ class GatedCall:
 
 
 class _Asking:
-    """One question. As a context manager, it turns the approver's failure into a refusal."""
+    """One question to the approver. As a context manager, it turns a failure into a refusal."""
 
     def __init__(
         self, approver: Callable[[Any], Any], question: ApprovalRequest, timeout: float
