@@ -140,7 +140,8 @@ class Binder:
         # Converting an iterator would take its items from the tool.
         if not self._converts or holds_any([args, kwargs], _is_stream):
             return self._bind(args, kwargs, only, self._validate)
-        # A default such as a fresh UUID will be another when the tool runs, so it is left out.
+        # Convert twice, and leave out what differs: a default such as a fresh UUID will be
+        # different again when the tool runs.
         first, second = (self._bind(*self._convert(args, kwargs), only, _read) for _ in range(2))
         return dict(_common(first, second))
 
@@ -186,7 +187,7 @@ class Binder:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         try:
             return self._twin(*args, **kwargs)
-        except Exception as error:  # as above
+        except Exception as error:  # the user's own validators may raise anything
             raise Undecidable("pydantic refuses its arguments", str(error)) from None
 
     @functools.cached_property
@@ -207,7 +208,7 @@ def _is_stream(value: Any) -> bool:
 
 
 def _read(parameter: inspect.Parameter, value: Any) -> Any:
-    """Pydantic makes an iterator of an Iterable. This one is ours, so it may be read."""
+    """Turn the iterator that pydantic makes of an Iterable into a list. The tool gets its own."""
     try:
         return list(value) if _is_stream(value) else value
     except pydantic.ValidationError as error:
@@ -261,18 +262,19 @@ def _validator(hint: Any) -> Callable[[Any], Any]:
 
 
 def _from_json(adapter: pydantic.TypeAdapter[Any], plain: Any) -> Any:
-    """A loop that passes the model's JSON straight on gives "red" for an enum, or 50.0 for 50."""
+    """Validate a value as JSON. An app may pass on a model's "red" for an enum, or 50.0 for 50."""
     text = json.dumps([plain])
     try:
         adapter.validate_json(text, strict=True)
     except pydantic.ValidationError:
         adapter.validate_json(json.dumps([whole_as(int, plain)]), strict=True)
-    # Strictness only rules out "50" for 50. A union's member is picked as the tool would pick it.
+    # The strict passes only reject "50" for 50. This lax one picks a union's member as the tool
+    # would.
     return adapter.validate_json(text)[0]
 
 
 def _with_defaults(given: Any, valid: Any) -> Any:
-    """Return what the tool will get, and the defaults of any model that it is annotated with."""
+    """Return the value that the tool will get, with the defaults of its annotated model added."""
     if isinstance(valid, pydantic.RootModel) and not is_model(given):
         valid = valid.root
     if isinstance(valid, Iterator) and not isinstance(given, Iterator):

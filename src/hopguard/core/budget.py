@@ -79,22 +79,22 @@ class Activity:
 
     kind: Literal["agent", "tool", "model", "approval"]
     turn: AgentTurn | None
-    runs_in: int | None = None  # the task or thread, for a tool or a wait
+    runs_in: int | None = None  # the id of the task or thread, for a tool or a wait
     counted: tuple[Repeats, Hashable] | None = None  # where a tool call counts towards a loop
-    note: dict[str, Any] | None = None  # a witness's, of a tool call
+    note: dict[str, Any] | None = None  # the witness's note on a tool call
 
 
 class Purse:
-    """A budget, and the spending against it. Runs started for other texts share it."""
+    """A budget, and the spending against it. A nested run with its own request shares it."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.spent = Usage()
         self._lock = threading.RLock()
         self._activities: set[Activity] = set()
-        self._waits: set[Activity] = set()  # those that are waits for an approval
-        self._began = time.monotonic()  # as if the clock had always been in this process
-        self._seconds = 0.0  # up to `_since`
+        self._waits: set[Activity] = set()  # the activities that are waits for an approval
+        self._began = time.monotonic()  # backdated by the time spent in other processes
+        self._seconds = 0.0  # the time counted up to `_since`
         self._since: float | None = self._began  # None while the clock stands still
 
     def tighten(self, budget: Budget) -> None:
@@ -105,16 +105,17 @@ class Purse:
             return self._seconds + (0 if self._since is None else time.monotonic() - self._since)
 
     def stood_still(self) -> float:
-        """Return for how long the clock has waited for approvals, since it came here."""
+        """Return how long the clock has stood still for approvals, in this process."""
         with self._lock:
             now = time.monotonic()
             running = 0 if self._since is None else now - self._since
             return round(max(now - self._began - self._seconds - running, 0), 3)
 
     def excuse(self, turn: AgentTurn | None, waited: float, least: float) -> None:
-        """Take off what a service that ``turn`` called has ``waited``, if nothing else goes on.
+        """Take off the clock the time that a service called by ``turn`` ``waited`` for approvals.
 
-        ``least`` is that service's own reading, since calls side by side may have shared a wait.
+        Nothing comes off if other work is going on. The clock never drops below ``least``, the
+        service's own reading, since parallel calls may have shared one wait.
         """
         with self._lock:
             held_up = {turn, *_callers(turn)}
@@ -134,7 +135,10 @@ class Purse:
             self._began -= more
 
     def refusal(self, kind: CallKind | None) -> Violation | None:
-        """Say why no call of this ``kind`` may start. With ``None``, why nothing more may."""
+        """Return the violation if the budget has no room for a call of this ``kind``.
+
+        With ``None``, check only the limits that stop all further work.
+        """
         budget, spent, is_model = self.budget, self.spent, kind == "model_calls"
         would_use = {
             "seconds": 0 if budget.seconds is None else self.seconds(),
@@ -176,12 +180,13 @@ class Purse:
                 self._wind()
 
     def _wind(self) -> None:
-        """The clock stands still only while all that is going on waits for an approval."""
+        """Stop the clock if every activity is held up by an approval, and otherwise run it."""
         waits = [one.turn for one in self._waits]
         callers = {caller for turn in waits for caller in _callers(turn)}
         held_up: dict[str, Collection[AgentTurn | None]]
         held_up = {"agent": {*waits, *callers}, "tool": callers, "approval": set(waits)}
-        waiting = {one.runs_in for one in self._waits}  # a tool may have called the one that waits
+        # A tool is held up too if a tool that it called is waiting.
+        waiting = {one.runs_in for one in self._waits}
         idle = bool(waits) and all(
             one.turn in held_up.get(one.kind, ()) or one.runs_in in waiting
             for one in self._activities

@@ -33,7 +33,7 @@ def check_request(
 def check_constraints(
     carried: Any, given: ConstraintSet, now: ConstraintSet, who: str
 ) -> Iterator[Violation]:
-    """Compare a carried block with the one that its sender was ``given``."""
+    """Check the constraints that a handoff carries against those its sender was ``given``."""
     if carried is None:
         return
     if isinstance(carried, (str, bytes, Mapping)) or not isinstance(carried, Iterable):

@@ -10,7 +10,8 @@ from hopguard.core.errors import ConfigurationError
 from hopguard.core.readings import MOST_READINGS, Readings
 
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\.\s*\w+|\w+""")
-_ARGUMENT = re.compile(r"\bargs\b(?:\.(\w+)\b(?!\s*\())?")  # with no name where all are read
+# Captures no name where `args` is used as a whole.
+_ARGUMENT = re.compile(r"\bargs\b(?:\.(\w+)\b(?!\s*\())?")
 _WRONG_TYPES = "No matching overloads"  # how CEL refuses 2 * 1.5
 _EXACT = 2**53  # up to here, a float holds every whole number
 
@@ -70,7 +71,7 @@ def compile_condition(source: str) -> Condition:
 
 
 def reads_tool_log(source: str) -> bool:
-    """Whether it names ``ran`` or ``started`` itself, and not in a string or as a field."""
+    """Whether a condition reads ``ran`` or ``started``. A string or a field doesn't count."""
     return any(token in ("ran", "started") for token in _TOKEN.findall(source))
 
 
@@ -109,7 +110,7 @@ def _evaluate(program: Any, variables: dict[str, Any]) -> Any:
 
 
 def whole_as(kind: type, value: Any) -> Any:
-    """Return a JSON value with each whole number in it as an int, or as a float."""
+    """Return a JSON value with each whole number converted to ``kind``, int or float."""
     if isinstance(value, dict):
         return {key: whole_as(kind, item) for key, item in value.items()}
     if isinstance(value, list):

@@ -33,7 +33,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def record_of(fields: Mapping[Any, Any]) -> dict[str, Any]:
-    """Leave out fields at their default, so that a field added later changes no digest."""
+    """Return a constraint's non-default fields, so that adding a field changes no digest."""
     return {
         str(name): value
         for name, value in fields.items()
@@ -118,14 +118,15 @@ def _check_count(count: int) -> None:
 
 
 class _RuleLog:
-    """Rules in the order of their adding. It only grows, so sets can share the start of one."""
+    """Rules in the order they were added. It only grows, so several sets can share a prefix."""
 
     def __init__(self) -> None:
         self.rules: list[Rule] = []
-        self.places: dict[str, int] = {}  # by each rule's key
+        self.places: dict[str, int] = {}  # each rule's index in `rules`, by its key
         self._names: dict[str, list[int]] = {}
         self._globs: list[tuple[str, int]] = []
-        self._matched: dict[str, tuple[int, list[int]]] = {}  # how many were tried, and the hits
+        # By tool: how many globs have been tried, and the indexes of the rules that matched.
+        self._matched: dict[str, tuple[int, list[int]]] = {}
 
     def add(self, rule: Rule) -> None:
         place = self.places[rule.key] = len(self.rules)
@@ -158,7 +159,7 @@ class ConstraintSet:
     ) -> None:
         """``before`` is the set, on the same ``base``, that ``rules`` are added to."""
         self._base = base
-        self._count: int = len(rules) + (before._count if before else 0)  # of its own rules
+        self._count: int = len(rules) + (before._count if before else 0)  # not counting the base's
         _check_count(self._count + (base._count if base else 0))
         self._log: _RuleLog = before._log_to_extend() if before else _RuleLog()
         self._by_tool: dict[str, tuple[Rule, ...]] = {}
@@ -197,7 +198,7 @@ class ConstraintSet:
         return own or (self._base is not None and self._base._has(key))
 
     def _log_to_extend(self) -> _RuleLog:
-        """Give the first caller this set's own log, and any other a copy.
+        """Return a log to add rules to: this set's own for the first caller, and then copies.
 
         Requests with different locks may share a set. Only one thread can win a ``pop``.
         """

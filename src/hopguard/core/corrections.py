@@ -17,23 +17,23 @@ _MOST_NAMES = 50
 
 
 def advise(violation: Violation, advice: str) -> Violation:
-    """Make a violation one that can be corrected."""
+    """Make a violation correctable, by giving it the ``advice`` that a model would be told."""
     violation._advice = advice
     return violation
 
 
 def can_correct(violations: Sequence[Violation]) -> bool:
-    """A slip is never forgiven where it comes together with tampering."""
+    """Whether all are correctable. A mistake that comes with tampering is never corrected."""
     return all(violation._advice for violation in violations)
 
 
 def correct(violation: Violation) -> None:
-    """Its message becomes the one for the model. Its summary stays the one for people."""
+    """Mark a violation as corrected. Its message becomes the advice, and its summary stays."""
     violation.outcome, violation.args = "corrected", (violation._advice,)
 
 
 def pick_another(sender: str, receiver: str, allowed: Iterable[str] | None) -> str:
-    """``allowed`` is ``None`` where we can't know whom else the sender could reach."""
+    """Return the advice for a refused handoff. ``allowed`` is ``None`` if we can't know it."""
     whom = "yourself" if is_same_agent(sender, receiver) else quote(receiver)
     if allowed is None:
         return f"You can't hand off to {whom}. Go on without that, or answer the user yourself."
@@ -44,7 +44,7 @@ def pick_another(sender: str, receiver: str, allowed: Iterable[str] | None) -> s
 
 
 def is_same_agent(one: str, other: str) -> bool:
-    """A tool's name holds an agent's in lower case, with no spaces."""
+    """Compare names loosely, since a tool's name has an agent's in lower case, with no spaces."""
     return one.lower().replace(" ", "_") == other.lower().replace(" ", "_")
 
 

@@ -14,14 +14,15 @@ from hopguard.core.turns import Branch, PendingHandoff
 # A branch, and how many forks below it the sender is.
 Place = tuple[Branch | None, int]
 ANYWHERE: Place = (None, 0)
-# A place has one group for each task, and these three. `ANYWHERE` has one for each sender too.
+# At each place, handoffs are grouped by their task, and under the three names below. At `ANYWHERE`
+# they are also grouped by sender.
 ALL = 0
-RESERVED = 1  # as far as is known: `release` looks again
+RESERVED = 1  # may be out of date until `release` checks again
 FREE = 2
 
 
 class Group:
-    """Handoffs that are alike in one way, each under its number."""
+    """Handoffs that share a place and a task, sender or state, keyed by their order of arrival."""
 
     __slots__ = ("_numbers", "_unmarked", "contents", "members")
 
@@ -29,7 +30,7 @@ class Group:
         self.members: dict[int, PendingHandoff] = {}
         self.contents: Counter[bytes | None] = Counter()
         self._unmarked: set[PendingHandoff] = set()
-        self._numbers: list[int] = []  # a heap, which keeps some that have left
+        self._numbers: list[int] = []  # a heap; removed handoffs are dropped from it lazily
 
     def add(self, pending: PendingHandoff) -> None:
         self.members[pending.number] = pending
@@ -59,10 +60,12 @@ class Crowd:
 
     def __init__(self, handoffs: Iterable[PendingHandoff]) -> None:
         self.tasks = TextIndex()
-        self.below: dict[Branch | None, set[int]] = defaultdict(set)  # the places in use
+        # The places in use: for each branch, how many forks down there are senders.
+        self.below: dict[Branch | None, set[int]] = defaultdict(set)
         self.groups: dict[tuple[Place, Hashable], Group] = {}
         self._count = itertools.count()
-        self._keys: dict[PendingHandoff, set[tuple[Place, Hashable]]] = {}  # oldest first
+        # Each handoff's groups, oldest handoff first.
+        self._keys: dict[PendingHandoff, set[tuple[Place, Hashable]]] = {}
         self._new: set[PendingHandoff] = set()  # so far filed only on their own branch
         for pending in handoffs:
             self.append(pending)
@@ -93,7 +96,10 @@ class Crowd:
         self.tasks.remove(pending.message.task)
 
     def file_above(self) -> None:
-        """Let other branches find the new handoffs. Most are taken on their own before that."""
+        """File the new handoffs under the branches above their own, so other branches find them.
+
+        This is put off until it is needed, since most handoffs are taken on their own branch.
+        """
         while self._new:
             pending = self._new.pop()
             _, *above = pending.sender.position.branch.lineage()

@@ -23,15 +23,15 @@ _REFUSALS = {
 
 
 class EarlierGate(NamedTuple):
-    """What a gate has settled of a call that now comes to a second one, as at an MCP server.
+    """What one gate decided about a call that now reaches a second gate, as at an MCP server.
 
     The call has been counted. The rules judge it again, since the second gate may know more.
     """
 
-    names: Sequence[str] = ()  # by which the agent's `tools` may list it
-    first_start: Sequence[str] = ()  # the names that are in `started` only for this very call
+    names: Sequence[str] = ()  # the tool's names there; the agent's `tools` may list any
+    first_start: Sequence[str] = ()  # the names that this very call added to `started`
     args: dict[str, Any] | None = None  # as the rules saw them
-    approved: Sequence[str] = ()  # the keys of the rules that were approved for those
+    approved: Sequence[str] = ()  # the keys of the rules approved for those arguments
     observed: Sequence[str] = ()  # the `grounds_of` each violation that has been recorded
 
 
@@ -61,7 +61,7 @@ class Verdict:
             f"{caller} the tool {quote(self.tool)}: constraint {constraint.id}, "
             f"set by {constraint.set_by}, forbids it{when}{why}."
         )
-        # A request's own constraints may describe it in its user's words.
+        # The description stays out of the summary: a request's constraint may quote its user.
         extra = " ".join(filter(None, [constraint.description, detail and f"({detail[:300]})"]))
         fix = self.ending(
             f"Go on without it, or ask {constraint.set_by} to lift the rule.", constraint.mode
@@ -126,9 +126,9 @@ def judge(
 def check_ungated(
     ledger: Ledger, turn: AgentTurn, tool: str, aliases: Sequence[str] = (), *, acts: bool = True
 ) -> None:
-    """Refuse to look guarded where a rule names a tool whose calls can't be seen.
+    """Raise if a rule restricts a tool whose calls the guard can't see, such as a hosted one.
 
-    An agent's ``tools`` has to list it only if it ``acts``.
+    The agent's ``tools`` must list the tool only if ``acts`` is true.
     """
     if turn.note is not None:
         turn.note.setdefault("hosted", {})[tool] = {"aliases": list(aliases), "acts": acts}
@@ -200,7 +200,8 @@ def _meets(rule: Rule, verdict: Verdict, ledger: Ledger) -> bool:
     variables.update(ran=sorted(log.ran), started=sorted(started))
     if holds(rule.condition, variables):
         return True
-    # Calls of one model turn race to the gate. One that the model named first counts as started.
+    # The calls of one model turn race to the gate. So try again, counting the tools that the model
+    # named before this one as started.
     asked = verdict.turn.model_turn.asked if verdict.turn and verdict.turn.model_turn else ()
     ahead = set(takewhile(lambda name: name not in verdict.names, asked)) - started
     if not ahead or set(asked).isdisjoint(verdict.names):

@@ -61,7 +61,7 @@ def check_route(hop: Hop, policy: Policy) -> Iterator[Violation]:
     if sender.message.violation is not None:
         yield HandoffRefused(f"{_who(hop)} is refused: the fallback agent can't hand off.")
         return
-    # A fixed step is the author's choice, not the sender's.
+    # `hands_to` doesn't apply to a fixed step, which the app's author chose, not the sender.
     for routes in () if hop.fixed else policy.limits_on(sender.agent, "hands_to", sender.own):
         if not matches(receiver, routes):
             yield HandoffRefused(
@@ -98,7 +98,7 @@ def check_input(hop: Hop, policy: Policy) -> Iterator[Violation]:
 
 
 def over_limit(sender: str | None, node: PathNode, limit: str, loop: bool) -> Violation:
-    """``limit`` is the option and its value, as `HopLimits.exceeded` gives them."""
+    """Build the violation for a hop past ``limit``, a text such as ``"max_hops=8"``."""
     option = limit.partition("=")[0]
     advice = (
         "Its receiver has already had this request: possible ping-pong. "
@@ -124,7 +124,10 @@ def repeated(hop: Hop, max_repeats: int | None) -> Violation:
 def advise(
     hop: Hop, policy: Policy, reachable: Iterable[str] | None, at_limit: bool, knows_all: bool
 ) -> None:
-    """Say what the sender can do instead. Without ``knows_all``, it may reach others too."""
+    """Give each of the hop's violations the advice that tells the sender what to do instead.
+
+    If ``knows_all`` is false, the sender may have other receivers, so the advice lists none.
+    """
     sender = hop.sender
     routes = [*policy.limits_on(sender.agent, "hands_to", sender.own)]
     allowed = [

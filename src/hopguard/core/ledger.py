@@ -36,13 +36,13 @@ class Ledger(Spending):
     """The user's words, the constraints and the hops so far.
 
     Only its own methods change it. They return violations and raise none, so that the layer above
-    can first put them on a span. Each has already been recorded here, and has tripped the request
-    if it should.
+    can first put them on a span. A returned violation has already been recorded here, and has
+    tripped the request if it should.
     """
 
-    # The `tools` of callers in another process, where none of those is waiting for this side.
+    # The `tools` lists inherited from callers in another process, if no caller there is waiting.
     inherited: tuple[tuple[str, ...], ...] = ()
-    least_version = 1  # of the envelopes that it is sealed in
+    least_version = 1  # the lowest envelope version that this ledger may be sealed in
     carried = False  # part of the request ran before a pause, or in another process
     _shares_budget = False  # with the request that it was opened in
 
@@ -51,8 +51,8 @@ class Ledger(Spending):
     ) -> None:
         Spending.__init__(self, policy)
         self.words = UserWords(text, earlier, policy.redact, found=found)
-        # Each is a new object whenever a prompt or a service has been given that. Unlike a count,
-        # this needs no lock.
+        # `note_shared` replaces these markers when a prompt or a service gets the constraints or
+        # the user's words. Unlike a count, a marker needs no lock.
         self.constraints_shared = self.words_shared = object()
         self._outer: weakref.ref[Ledger] | None = None
         self._anchors: dict[str, dict[int, tuple[int, str]]] = {}
@@ -75,7 +75,7 @@ class Ledger(Spending):
         return self.witness is not None or self.limits.max_repeats is not None
 
     def call_witness(self) -> None:
-        """Take notes from here on, where that is the guard's purpose or costs little more."""
+        """Start taking notes for replay, if the guard observes or already counts tool calls."""
         if self.policy.mode == "observe" or self.watches_tools:
             outer = self._outer() if self._outer and self._shares_budget else None
             self.witness = Witness(outer.witness.meter if outer and outer.witness else None)
@@ -97,18 +97,21 @@ class Ledger(Spending):
             return self.witness.ending(self.total, carried) if self.witness else None
 
     def asked(self, turn: AgentTurn | None) -> str:
-        """The words that ``turn`` works for: the user's, or those that stand for them."""
+        """Return the user's words for ``turn``, or their stand-in if the request has no text."""
         return self.words.asked(turn.message.stand_in if turn else "").text
 
     def restorable(self, turn: AgentTurn | None) -> list[UserTurn]:
-        """Return every turn that some agent may get back, the request last."""
+        """Return each user turn that could be restored to any agent, ending with the request."""
         words, policy = self.words, self.policy
         request = words.asked(turn.message.stand_in if turn else "")
         usual = words.background(request, policy.default_reading.earlier_turns)
         return [*max(usual, words.background(request, policy.most_earlier_turns), key=len), request]
 
     def note_shared(self, *, words: bool) -> None:
-        """Something got the constraints, or the ``words`` too, so its result is not everyone's."""
+        """Note that a prompt or a service got the constraints, and maybe the user's ``words``.
+
+        Caches use this to keep the result from other users.
+        """
         self.constraints_shared = object()
         if words:
             self.words_shared = self.constraints_shared
@@ -116,7 +119,7 @@ class Ledger(Spending):
             outer.note_shared(words=words)
 
     def anchors_of(self, agent: str) -> dict[int, tuple[int, str]]:
-        """Where each turn went in the agent's last prompt, so that its next one starts the same."""
+        """Where each user turn went in the agent's last prompt, so that the next one matches."""
         return self._anchors.setdefault(agent, {})
 
     def tighten(self, rules: Iterable[Rule]) -> None:
@@ -136,7 +139,7 @@ class Ledger(Spending):
             repeats.progressed()
 
     def start_free_tool(self, turn: AgentTurn | None, tool: str) -> bool:
-        """Start a call if no rule has anything to say of it, as with most, and say if so."""
+        """Start a tool call if no rule applies to it, as with most. Return whether it started."""
         rules = self.constraints
         if self.counts_tools or (tool not in rules.unnamed and rules.naming(tool)):
             return False
@@ -152,7 +155,7 @@ class Ledger(Spending):
         return True
 
     def binds_tools_of(self, turn: AgentTurn) -> bool:
-        """Whether it matters to the gate that a call is this agent's."""
+        """Whether any tool rule depends on this agent being the caller."""
         policy = self.policy
         listed = policy.limits_tools and policy.of(turn.agent).rules.tools is not None
         return listed or turn.own.tools is not None or self.constraints.reads_agent
@@ -184,8 +187,8 @@ class Ledger(Spending):
         """Check a handoff as it is returned. `post` then leaves it for its receiver.
 
         ``reachable`` is the receivers that exist, where a framework knows them. ``picked`` says
-        that a model chose this handoff, and can be told if it is refused. Unless it ``counts``, an
-        allowed one leaves no mark.
+        that a model chose this handoff, and can be told if it is refused. If ``counts`` is false,
+        an allowed handoff is only checked, and not counted.
         """
         receiver = handoff.receiver or None
         if receiver is not None and type(receiver) is not str:
@@ -283,7 +286,7 @@ class Ledger(Spending):
             return self.receive(hop, position, own), hop, violations
 
     def complete(self, turn: AgentTurn, start: AgentStart) -> None:
-        """Finish a turn that follows a pause, or that is in a request with no text."""
+        """Adjust a new turn that resumes after a pause, or whose request has no text."""
         if start.resumes:
             turn.first = False
         if not self.words.request.original:
@@ -296,7 +299,7 @@ class Ledger(Spending):
     def carry_on(
         self, before: AgentTurn, position: CallPosition, repeats: Repeats, own: AgentRules
     ) -> AgentTurn:
-        """The same agent again, which is no hop: a step, a retry or the end of a pause."""
+        """Return a new turn for the same agent: a step, a retry or a resume. It is not a hop."""
         turn = AgentTurn(before.node, position, self.constraints, repeats, own)
         turn.sender, turn.message = before.sender, before.message
         turn.first, turn.known = before.first, before.known
@@ -322,7 +325,7 @@ class Ledger(Spending):
             turn.ended = True
             if turn.position.branch.lead is turn.position:
                 turn.position.branch.move(turn)
-            if failed:  # trying again is no repeat
+            if failed:  # so that a retry doesn't count as a repeat
                 for hop in filter(None, [turn.hop, *(turn.made or ())]):
                     self._uncount_repeat(hop)
             turn.forget()
@@ -384,16 +387,17 @@ class Ledger(Spending):
                 self.usage.add(usage.beyond(self.usage))
 
     def credit(self, branch: Branch, said: Hashable) -> None:
-        """Count what a service said as said by the agent that called it from ``branch``."""
+        """Attribute a repeat counted in a service to the agent that called it from ``branch``."""
         if (caller := branch.within) is not None:
             hop = Hop(caller, caller.node, "delegation", NO_MESSAGE, branch.repeats, False)
             hop.said = said
             caller.made = [*(caller.made or ()), hop]
 
     def package_of(self, turn: AgentTurn) -> HandoffPackage:
-        """Return the one package of a running agent."""
+        """Return an agent's package, which is cached while the agent runs."""
         package = turn.package
-        if package is None or package.request != self.asked(turn):  # the app may have edited it
+        # The app may have edited the user's words.
+        if package is None or package.request != self.asked(turn):
             package = self.package(turn)
         if not turn.ended:
             turn.package = package
@@ -472,7 +476,7 @@ class Ledger(Spending):
         picked: bool,
         counts: bool = True,
     ) -> list[Violation]:
-        """Check a hop and, unless it is refused, count it. A ``returned`` one has an input."""
+        """Check a hop, and count it unless it is refused. Only a ``returned`` one has an input."""
         policy, sender, node, violations = self.policy, hop.sender, hop.node, hop.violations
         hop.ping_pong = node.edges == sender.node.edges
         if reachable is None:

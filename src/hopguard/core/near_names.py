@@ -1,4 +1,4 @@
-"""Names that are nearly the ones in a rule, which then quietly matches nothing."""
+"""Finding names in rules that look misspelt, since such a rule silently matches nothing."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _CLOSE = 0.85
 
 
 def agent_slips(policy: Policy, agent: str, real: Container[str]) -> Iterator[tuple[str, str]]:
-    """Yield each declared name that may have been meant for ``agent``, and what to say of it.
+    """Yield each declared name that looks like a misspelling of ``agent``, with a warning.
 
-    ``real`` has the names that are known to be some agent's.
+    ``real`` holds the names that are known to belong to real agents.
     """
     for name, rules in [*policy.declared.items(), *policy.globs.items()]:
         if name in real or matches(name, policy.patterns) or matches(agent, [name]):
@@ -37,7 +37,10 @@ def _binds(rules: AgentRules) -> bool:
 
 
 def tool_slips(rules: Iterable[Rule], names: Iterable[str], real: Container[str]) -> Iterator[str]:
-    """Tools that differ in a word are often both real, so only their spelling is compared."""
+    """Yield a warning for each name in ``rules`` that looks like a misspelling of this tool.
+
+    Tools that differ in a word are often both real, so only variants of one spelling are reported.
+    """
     tool, *aliases = names
     for rule in rules:
         constraint = rule.constraint

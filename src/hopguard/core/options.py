@@ -68,7 +68,7 @@ class Reading(NamedTuple):
     history: Callable[[list[Any]], Iterable[Any]] | None
 
     def under(self, rules: AgentRules) -> Reading:
-        """Return these options, but for those that ``rules`` set."""
+        """Return these options, overridden by any that ``rules`` sets."""
         given = {name: getattr(rules, name) for name in self._fields}
         return self._replace(**{name: value for name, value in given.items() if value is not None})
 
@@ -82,7 +82,7 @@ class Declared(NamedTuple):
 
 
 def is_role(declared: str) -> bool:
-    """A role such as "Analyst [EU]" reads as a glob, and is still that agent's name."""
+    """Whether a name that looks like a glob, such as "Analyst [EU]", is an agent's role."""
     return " " in declared and "*" not in declared
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 
-SHOWN = 20  # names of a path in a message or a span
+SHOWN = 20  # the most names of a path that a message or a span shows
 
 
 class PathNode:
@@ -48,9 +48,9 @@ class PathNode:
 
 
 class Repeats:
-    """How often each thing has been said on one branch since the last progress, such as a tool.
+    """How often each message has been repeated on a branch since progress, such as a tool call.
 
-    Progress counts if it was made on this branch, above it or below it, but not on a sibling.
+    Progress on this branch, an ancestor or a descendant resets the counts. A sibling's doesn't.
     """
 
     __slots__ = ("_below", "_calls", "_counts", "_here", "_parent", "_seen", "label")
@@ -60,7 +60,7 @@ class Repeats:
         self._counts: dict[Hashable, int] = {}
         self._here = self._below = self._seen = 0
         self._calls: Repeats | None = None
-        self.label = 0  # what a witness calls it
+        self.label = 0  # its number in the witness's notes
 
     @property
     def calls(self) -> Repeats:
@@ -77,7 +77,7 @@ class Repeats:
             node = node._parent
 
     def is_under(self, other: Repeats) -> bool:
-        """Whether it is ``other``, or on a branch that was started from there."""
+        """Whether this branch is ``other``, or descends from it."""
         return other in self.lineage()
 
     def progressed(self) -> None:

@@ -1,7 +1,7 @@
-"""Ruling out most of very many texts in one pass over a prompt, before any is searched for.
+"""Ruling out most of many texts in one pass over a prompt, instead of searching for each.
 
-A text that `verbatim.find` finds has its words in a row in the prompt, and so has each of its
-phrases. What passes that test must still be searched for.
+A phrase is a run of a text's words. `verbatim.find` can only find a text if all of its phrases are
+in the prompt. A text that passes this test must still be searched for.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-FEW = 64  # texts, for which a search each is faster
+FEW = 64  # up to this many texts, it is faster to search for each
 _LONGEST = 12  # words in a phrase, where each space or mark counts as a word
-# `find` never cuts inside one of these. From Thai on, scripts may have no spaces between words, so
-# each character counts as one. The pattern is slow to compile, so that waits for its first use.
+# One word, which `find` never cuts inside. From Thai on in Unicode, scripts may have no spaces, so
+# each character is a word. The pattern is slow to compile, so it is compiled on first use.
 _WORD = r"[^\W\u0e00-\U0010ffff]+|[\s\S]"
 
 Phrase = tuple[str, ...]
@@ -30,7 +30,7 @@ def absent(texts: Collection[str], prompt: str) -> set[str]:
 
 
 class TextIndex:
-    """Texts that come and go, each filed under the phrase of its own that fewest others are."""
+    """A changing set of texts, each indexed by whichever of its phrases is least used so far."""
 
     def __init__(self) -> None:
         self._copies: Counter[str] = Counter()

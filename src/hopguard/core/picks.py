@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-_KEYS = ("name", "tool", "tool_name")  # every provider's tool call has the first
+_KEYS = ("name", "tool", "tool_name")  # every provider's tool call has "name"
 _MOST_VALUES = 10_000
 
 

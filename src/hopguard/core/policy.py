@@ -84,7 +84,7 @@ class Policy:
         self.layout = layout
         self.redact = redact
         self.default_reading = Reading(verbatim, None, False, None).under(shared)
-        self.most_earlier_turns = 0  # that any one agent asks for
+        self.most_earlier_turns = 0  # the most that any one agent asks for
         self.declared: dict[str, AgentRules] = {}
         self.globs: dict[str, AgentRules] = {}
         self._pinned: dict[str, AgentRules] = {}  # the part of `declared` that no decorator gave
@@ -95,9 +95,10 @@ class Policy:
     def declare(
         self, name: str, rules: AgentRules, *, exact: bool = False, anew: bool = False
     ) -> None:
-        """Add to what is known of an agent, or of all that a glob matches unless it is ``exact``.
+        """Add rules for an agent. ``name`` may be a glob, unless ``exact`` is set.
 
-        Code can't quietly loosen a policy file. ``anew`` drops what earlier decorators said.
+        Conflicting limits raise, so code can't quietly loosen a policy file. ``anew`` drops what
+        earlier decorators said.
         """
         a_name("name", name)
         table = self.globs if is_glob(name) and not exact else self.declared
@@ -124,7 +125,7 @@ class Policy:
         return (self._pinned.get(name, NO_RULES) if anew else self.rules(name)).description
 
     def allow_for(self, rules: AgentRules) -> None:
-        """Note an agent's wish for earlier turns, which envelopes and cache keys must then hold."""
+        """Note how many earlier turns an agent wants: envelopes and cache keys must hold them."""
         self.most_earlier_turns = max(self.most_earlier_turns, rules.earlier_turns or 0)
 
     def of(self, name: str) -> Declared:
@@ -152,7 +153,7 @@ class Policy:
         return declared if its_own is None else [*declared, its_own]
 
     def reading(self, name: str, own: AgentRules) -> Reading:
-        """A decorator's setting comes first, then the one declared, then the guard's."""
+        """Return an agent's reading options: its decorator's, else declared, else the guard's."""
         reading = self.of(name).reading
         return reading.under(own) if own.sets_reading else reading
 

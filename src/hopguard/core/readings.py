@@ -1,7 +1,8 @@
 """Arguments that a tool could get in more than one form.
 
 A JSON Schema doesn't always say which member of a union the framework will build, or whether it
-will drop a field. A condition is then asked about every reading, and must give one answer.
+will drop a field. Each possible form is a *reading*. A condition is evaluated on every reading, and
+must give the same answer for all.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-MOST_READINGS = 256  # of one call, for one condition
+MOST_READINGS = 256  # the most readings of one call that a condition is evaluated on
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,16 @@ class OneOf:
 
 
 def one_of(values: Iterable[Any]) -> Any:
-    # By their text, since 1 == True. The values are JSON, so equal text means equal values.
+    # Drop duplicates by repr, since 1 == True. For JSON values, equal reprs mean equal values.
     options = list({repr(value): value for value in _flat(values)}.values())
     return options[0] if len(options) == 1 else OneOf(options)
 
 
 class Readings(dict[str, Any]):
-    """Holds what an approver sees: what was sent, and the defaults that are beyond doubt."""
+    """All readings of a call. As a dict, it holds what was sent and the defaults that are sure.
+
+    That dict is what an approver sees.
+    """
 
     def __init__(self, sent: dict[str, Any], possible: Any) -> None:
         super().__init__(_certain(sent, [possible]))

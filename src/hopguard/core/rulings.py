@@ -16,8 +16,8 @@ from hopguard.core.turns import ModelTurn
 class Rulings:
     """The part of a ledger that records violations, and gives each its outcome."""
 
-    corrections = 0  # how many have been spent
-    # Who will end the run with an answer, and for which rules.
+    corrections = 0  # how many corrections the request has used
+    # The runs that will give the last answer, each with the rules whose stops it covers.
     answers: Mapping[object, Collection[str]] = MappingProxyType({})
 
     def __init__(self, policy: Policy) -> None:
@@ -31,7 +31,7 @@ class Rulings:
         self.lock = threading.RLock()
 
     def renew_lock(self) -> None:
-        """For a forked child, in which the lock's holder may not exist."""
+        """Replace the lock in a forked child, where the thread that held it may not exist."""
         self.lock = threading.RLock()
 
     def set_trace(self, trace_id: str) -> None:
@@ -50,7 +50,7 @@ class Rulings:
         return self.policy.mode == "enforce" and self.corrections < self.policy.corrections
 
     def _correct(self, violations: Sequence[Violation], model_turn: ModelTurn | None) -> None:
-        """Spend a correction on them, if one is left. One model turn spends only one."""
+        """Correct the violations, if a correction is left. One model turn uses at most one."""
         if self.policy.mode == "observe" or self.tripped or not corrections.can_correct(violations):
             return
         with self.lock:
@@ -63,7 +63,7 @@ class Rulings:
             corrections.correct(violations[0])
 
     def escalate(self, violation: Violation) -> bool:
-        """Stop the request for a corrected violation that no model was told of after all."""
+        """Turn a correction into a stop, because it never reached a model."""
         with self.lock:
             if violation.outcome != "corrected" or self.tripped or violation not in self.violations:
                 return False
@@ -72,7 +72,7 @@ class Rulings:
             return True
 
     def leave_unanswered(self) -> Violation | None:
-        """Return the trip if it was to end in an answer, now marked as a plain stop."""
+        """If the trip was to end in a last answer, mark it as a plain stop and return it."""
         if self.tripped is None or self.tripped.outcome != "fallback":
             return None
         self.tripped.outcome = "stopped"
@@ -90,7 +90,10 @@ class Rulings:
         receiver: str | None,
         node: PathNode | None,
     ) -> list[Violation]:
-        """Record violations, and return those that are news. An enforced one is the last."""
+        """Record violations up to the first enforced one, and return those to report.
+
+        An observed rule is reported once in a request, except that each blocked tool call is.
+        """
         recorded = []
         for violation in violations:
             violation.sender, violation.receiver = sender, receiver

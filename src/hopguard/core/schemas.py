@@ -62,7 +62,7 @@ class _Fit(Flag):
     UNSURE = auto()  # the schema asks for something that isn't checked here
     CONVERTED = auto()
     FIELDS = auto()  # an object has declared fields
-    UNKNOWN_FIELD = auto()  # and was sent another, which it ignores
+    UNKNOWN_FIELD = auto()  # such an object was sent an undeclared field, which it ignores
     MAPPING = auto()  # an object takes any key
 
 
@@ -115,7 +115,8 @@ class _Fitter:
             value = self.fit(value, target)
         parts = schema.get("allOf") or ()
         for part in parts:
-            # One part's unknown fields may be another's, so none of several drops them.
+            # A field unknown to one part may belong to another, so with several parts none is
+            # dropped.
             shared = len(parts) > 1 and isinstance(part, Mapping)
             value = self.fit(value, {"additionalProperties": True, **part} if shared else part)
         if options := schema.get("anyOf") or schema.get("oneOf"):
@@ -236,7 +237,7 @@ def _convert(value: Any, kinds: list[type], otherwise: Any) -> Any:
     for kind in kinds:
         try:
             return to_json({"value": _adapter(kind).validate_python(value)})["value"]
-        except (pydantic.ValidationError, Undecidable):  # the second for "nan"
+        except (pydantic.ValidationError, Undecidable):  # Undecidable is for "nan"
             continue
     return otherwise
 

@@ -20,7 +20,7 @@ class Spending(Rulings):
 
     _loop_turn: ModelTurn | None = None  # the latest model call that was made in no agent
     witness: Witness | None = None  # takes the notes that `hopguard replay` reads
-    total = 0  # of hops
+    total = 0  # hops so far, over all branches
 
     def __init__(self, policy: Policy) -> None:
         Rulings.__init__(self, policy)
@@ -59,9 +59,9 @@ class Spending(Rulings):
         activity: Activity | None,
         picker: AgentTurn | None = None,
     ) -> list[Violation]:
-        """Count a call towards a loop, whatever then comes of it, and check the budget.
+        """Count a call towards a tool loop, even if it is then blocked, and check the budget.
 
-        ``picker`` is an agent whose call this would be, if a rule depended on that.
+        ``picker`` is the agent that would own this call, if any rule depended on its caller.
         """
         call = hash_of(names[0], arguments) if self.compares_calls else b""
         with self.lock:
@@ -82,7 +82,7 @@ class Spending(Rulings):
             return self._refuse([spent, loop], turn, names[0])
 
     def settle_tool(self, activity: Activity, *, progress: bool) -> None:
-        """A call has ended, which is ``progress`` if it was new, or has passed work to an agent."""
+        """Note that a call has ended or, if ``progress`` is false, only passed work to an agent."""
         with self.lock:
             if self.witness is not None:
                 self.witness.settled(activity, progress=progress)
@@ -90,7 +90,7 @@ class Spending(Rulings):
                 self.tool_log.settle(progress=progress)
 
     def delegated(self, caller: AgentTurn, runs_in: int) -> None:
-        """An agent has started in a task or thread, and so inside any tool that runs there."""
+        """Note that an agent started in task or thread ``runs_in``, so inside any tool there."""
         if self.witness is not None:
             with self.lock:
                 self.witness.delegated(caller, runs_in)
@@ -99,7 +99,7 @@ class Spending(Rulings):
             self.settle_tool(tool, progress=False)
 
     def start_tool(self, turn: AgentTurn | None, names: Sequence[str]) -> list[Violation]:
-        """The gate has let a call through. It starts, unless the budget has run out meanwhile."""
+        """Start a call that the gate has allowed, unless the budget has run out meanwhile."""
         observing, violations = self.policy.mode == "observe", []
         if self.purse is not None and (spent := self.purse.spend("tool_calls", anyway=observing)):
             violations = self._refuse([spent], turn, names[0])
@@ -113,7 +113,7 @@ class Spending(Rulings):
         return violations
 
     def note_again(self, names: Sequence[str], first_start: Sequence[str]) -> Note | None:
-        """Note a call that an earlier gate has counted, with what that gate said of it."""
+        """Return the witness's note on a call that an earlier gate has already counted."""
         if self.witness is None:
             return None
         with self.lock:
@@ -129,7 +129,7 @@ class Spending(Rulings):
         self.tool_log.ran.update(names)
 
     def take_back_tool(self, turn: AgentTurn | None, activity: Activity | None) -> None:
-        """A call has been paused, and will be counted when it starts over."""
+        """Uncount a paused call, which will be counted again when it starts over."""
         self.add_usage(Usage(tool_calls=-1))
         with self.lock:
             if turn is not None:
@@ -157,7 +157,7 @@ class Spending(Rulings):
         return violations
 
     def skip_model(self, turn: AgentTurn) -> None:
-        """Something has answered in the model's place: a new turn, and no call."""
+        """Start a model turn but count no call: something has answered in the model's place."""
         with self.lock:
             turn.model_turn = ModelTurn(turn.model_turn)
             turn.model_turn.number -= 1

@@ -14,18 +14,18 @@ from hopguard.core.handoffs import fingerprint
 from hopguard.core.paths import Repeats
 from hopguard.core.turns import AgentTurn, ModelTurn
 
-MAX_KNOWN_CALLS = 4096  # an older call is new again, so a longer cycle than this isn't seen
+MAX_KNOWN_CALLS = 4096  # older calls are forgotten, so a longer cycle isn't seen
 _HASH_BYTES = 12
 _clock = itertools.count(1)
 
 
 def now() -> int:
-    """Return a moment, which is only good for telling which of two came first."""
+    """Return the next tick of a counter, which only tells which of two events came first."""
     return next(_clock)
 
 
 def hash_of(tool: str, arguments: Any) -> bytes:
-    """What two identical calls share. It is empty if the arguments aren't plain data."""
+    """Hash a call so that identical calls match. Empty if the arguments aren't plain data."""
     return (fingerprint([tool, arguments]) or b"")[:_HASH_BYTES]
 
 
@@ -35,7 +35,7 @@ class ToolRules(NamedTuple):
     inherited: bool  # a delegate may call only what its callers may
 
     def stricter(self, other: ToolRules) -> ToolRules:
-        """Each side knows which of its own tools poll, so both lists of those hold."""
+        """Combine two services' rules. Each knows which of its tools poll, so keep both lists."""
         repeats = (n for n in (self.max_repeats, other.max_repeats) if n is not None)
         repeatable = tuple(dict.fromkeys((*self.repeatable, *other.repeatable)))
         return ToolRules(min(repeats, default=None), repeatable, self.inherited or other.inherited)
@@ -48,14 +48,15 @@ class NewCall(NamedTuple):
 
 
 class ToolLog:
-    """It holds names and hashes, and never an argument."""
+    """The tools that a request has called. It holds names and hashes, and never an argument."""
 
     def __init__(self) -> None:
         self.started: set[str] = set()
         self.ran: set[str] = set()
-        self.losses = 0  # how often tools may have run of which we weren't told
+        self.losses = 0  # how often a pause or a service failed to pass on its lists of tools
         self.known: dict[bytes, int] = {}  # each call's hash, and when it was last counted
-        # The latest new call, while it may yet turn out to do no more than pass work to an agent.
+        # The latest new call, until we know whether it did real work or only passed work to an
+        # agent.
         self.unsettled: NewCall | None = None
 
     def settle(self, *, progress: bool) -> None:
@@ -89,7 +90,7 @@ class ToolLog:
         made_at: int | None,
         activity: Activity | None,
     ) -> Violation | None:
-        """Count one call by its `hash_of`, and return the loop that it would continue.
+        """Count one call by its `hash_of`, and return a violation if it makes a loop.
 
         ``made_at`` is when it was asked for, if that was some time before it came to the gate.
         ``activity`` stands for the call while it runs. One that will never run has none.
@@ -129,7 +130,7 @@ class ToolLog:
 
 
 def asked_on(turn: AgentTurn | None, model_turn: ModelTurn | None, branch: Repeats) -> Repeats:
-    """A call counts where its model was called, whichever task or thread runs the tool."""
+    """Return the branch where a call counts: its model's, whichever task runs the tool."""
     if model_turn is None:
         return branch
     if model_turn.branch is None:

@@ -63,8 +63,8 @@ class Branch:
         self.within = within  # the agent whose calls these are; None in the user's own loop
         self.parent = parent
         self.tip = BranchTip(after)
-        self.lead: CallPosition | None = None  # the first of the calls now running
-        self.work: BranchWork | None = None  # the task or submission that it is, if known
+        self.lead: CallPosition | None = None  # the earliest of the calls now running on it
+        self.work: BranchWork | None = None  # the task or pool job that runs it, if known
 
     def fork(self, after: AgentTurn | None) -> Branch:
         return Branch(Repeats(self.repeats), self.within, after, self)
@@ -94,7 +94,7 @@ class CallPosition:
         self.order = next(_order)
 
     def is_first(self) -> bool:
-        """Whether no overlapping call on its branch was made before it."""
+        """Whether this is the earliest of the calls that overlap on its branch."""
         lead = self.branch.lead
         return self.tip is self.branch.tip and (lead is None or self.order <= lead.order)
 
@@ -106,10 +106,10 @@ class AgentStart:
     task = ""
     stand_in = ""  # stands for the user's words, in a request that has none
     exists = False  # a framework vouches for the name
-    receivers: Collection[str] = ()  # the others that its sender could have picked
-    fixed = False  # the app's author laid this step down
-    picked: bool | None = None  # a model asked for it. None means: if it is a delegation.
-    resumes = False  # it follows a pause, so it may be a receiver though it is the first here
+    receivers: Collection[str] = ()  # the other agents that its sender could have picked
+    fixed = False  # the app's author wired this step in; no agent chose it
+    picked: bool | None = None  # whether a model asked for it; None means only if a delegation
+    resumes = False  # it follows a pause, so it may be a receiver even as this run's first agent
 
     def told(self) -> Sequence[str]:
         """The texts that it was called with, to tell waiting handoffs apart."""
@@ -153,9 +153,9 @@ class Hop:
         self.fixed = fixed
         self.known = True
         self.ping_pong = False
-        self.said: Hashable | None = None  # what it added to `repeats`
+        self.said: Hashable | None = None  # the key that this hop counted in `repeats`
         self.violations: list[Violation] = []
-        self.note: dict[str, Any] | None = None  # a witness's
+        self.note: dict[str, Any] | None = None  # the witness's note on this hop
 
 
 class PendingHandoff:
@@ -176,7 +176,7 @@ class PendingHandoff:
         "violations",
     )
 
-    # Set once it waits with others: its place in their order, and a hash of its message.
+    # Set when it joins a `Crowd`: its order of arrival there, and a hash of its message.
     number: int
     content: bytes | None
 
@@ -188,13 +188,15 @@ class PendingHandoff:
         self.said = said
         self.hop = hop
         self.receiver = hop.node.agent if hop else None
-        self.unclear = False  # it was once taken for another, so its message may be that one's
+        # True if an agent had to guess between this and a different handoff, so its message may be
+        # wrong.
+        self.unclear = False
         self.violations: Sequence[
             Violation
-        ] = ()  # of one from another process, by this side's rules
+        ] = ()  # this side's findings, if it came from another process
 
     def is_reserved(self) -> bool:
-        """Whether it is for one task, on a branch that may yet follow it."""
+        """Whether it names a task, and its sender's branch is still running and may take it."""
         work = self.sender.position.branch.work
         return work is not None and bool(self.message.task) and not work.done()
 
@@ -216,13 +218,14 @@ class ModelTurn:
     __slots__ = ("asked", "branch", "calls", "corrected", "label", "number", "tokens")
 
     def __init__(self, before: ModelTurn | None, branch: Repeats | None = None) -> None:
-        self.branch = branch  # where the app made it. None under an adapter: it is the agent's.
+        # Where the app called the model; None under an adapter, which uses the agent's branch.
+        self.branch = branch
         self.number: int = before.number + 1 if before else 1
-        self.tokens: int = before.tokens if before else 0  # of the agent's calls up to this one
+        self.tokens: int = before.tokens if before else 0  # the agent's running total
         self.asked: Sequence[str] = ()  # the tools that it named, in order
-        self.calls: set[bytes] = set()  # a hash of each that has been counted
+        self.calls: set[bytes] = set()  # the hashes of its tool calls counted so far
         self.corrected = False
-        self.label = 0  # what a witness calls it
+        self.label = 0  # its number in the witness's notes
 
 
 class AgentTurn:
@@ -271,16 +274,16 @@ class AgentTurn:
         self.sender: str | None = None
         self.message = NO_MESSAGE
         self.hop: Hop | None = None
-        self.first = False  # the request's first agent has the user's words from the user
+        self.first = False  # the request's first agent, which got the user's words directly
         self.known = True
         self.model_turn: ModelTurn | None = None  # the latest, where its model calls are reported
         self.tool_calls = 0
         self.picks: set[str] | None = None  # the tools that its result asks for, if that matters
         self.ended = False
         self.waiting: Waiting = {}  # handoffs returned by the agents that it calls
-        self.made: list[Hop] | None = None  # its delegations that count as repeats
+        self.made: list[Hop] | None = None  # its delegations that were counted towards repeats
         self.package: HandoffPackage | None = None  # made when it is first asked for
-        self.note: dict[str, Any] | None = None  # a witness's
+        self.note: dict[str, Any] | None = None  # the witness's note on this turn
         self.can_be_told = False  # enforcing would tell its model of a refused handoff
         self._body: Branch | None = None
         self._onward: tuple[Branch, BranchTip] | None = None

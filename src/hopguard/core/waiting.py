@@ -15,7 +15,8 @@ def choose(
     """Pick the handoff that ``agent`` takes, among those that name it or name nobody."""
     handoffs = waiting.get(agent, ())
     if None in waiting:
-        handoffs = () if handoffs else waiting[None]  # with both kinds, there is no only one
+        # If some name the agent and some name nobody, skip the shortcut for a single handoff.
+        handoffs = () if handoffs else waiting[None]
     elif not handoffs:
         return None
     if len(handoffs) == 1:
@@ -34,7 +35,7 @@ def choose(
 
 
 def _spoken_for(pending: PendingHandoff, branch: Branch, start: AgentStart) -> bool:
-    """Whether it is for another task than this call's, on a branch that may yet follow it."""
+    """Whether a handoff is reserved for another branch, and its task isn't in this call's text."""
     if not pending.is_reserved() or pending.sender.position.branch in branch.lineage():
         return False
     texts = start.told()
@@ -42,7 +43,11 @@ def _spoken_for(pending: PendingHandoff, branch: Branch, start: AgentStart) -> b
 
 
 def _best(crowds: list[Crowd], branch: Branch, start: AgentStart) -> list[Group]:
-    """Of the nearest that aren't spoken for: those with this call's task, or one that it holds."""
+    """Return the nearest handoffs that this call may take.
+
+    At each distance, prefer a task that equals the call's text, then a task that the text contains,
+    and then any handoff that isn't reserved for another branch.
+    """
     texts = {text for text in start.told() if text and isinstance(text, str)}
     held: set[str] | None = None
     for place in _places(crowds, branch):
@@ -53,7 +58,7 @@ def _best(crowds: list[Crowd], branch: Branch, start: AgentStart) -> list[Group]
         held = _tasks_in(texts, crowds) if held is None else held
         if groups := _groups(crowds, place, held):
             return groups
-        if not texts or (place is not ANYWHERE and place[1] == 0):  # none is spoken for
+        if not texts or (place is not ANYWHERE and place[1] == 0):  # reservations don't apply
             return _groups(crowds, place, [ALL])
         for crowd in crowds:
             crowd.release(place)
@@ -63,7 +68,7 @@ def _best(crowds: list[Crowd], branch: Branch, start: AgentStart) -> list[Group]
 
 
 def _places(crowds: list[Crowd], branch: Branch) -> Iterator[Place]:
-    """Nearest first: by the forks up to a common branch, and then by those down to the sender."""
+    """Yield places, nearest first: by forks up to a common branch, then down to the sender."""
     yield branch, 0
     for crowd in crowds:
         crowd.file_above()
@@ -74,7 +79,10 @@ def _places(crowds: list[Crowd], branch: Branch) -> Iterator[Place]:
 
 
 def _take_from(groups: list[Group]) -> PendingHandoff:
-    """Take the oldest, and one that names its receiver first. If they differ, that is a guess."""
+    """Take the oldest handoff, preferring one that names its receiver.
+
+    If the candidates' messages differ, the choice is a guess, so all are marked as unclear.
+    """
     first = min((group.oldest() for group in groups), key=lambda p: (p.receiver is None, p.number))
     count = sum(len(group.members) for group in groups)
     alike = sum(group.contents[first.content] for group in groups) if first.content else 1

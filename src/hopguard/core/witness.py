@@ -18,7 +18,7 @@ from hopguard.core.tool_log import MAX_KNOWN_CALLS, asked_on, now
 from hopguard.core.turns import AgentTurn, Hop, ModelTurn
 
 Note = dict[str, Any]
-_MOST_SPANLESS = 16  # calls that never came to the gate; they go on the request's own span
+_MOST_SPANLESS = 16  # the most calls noted on the request's span, for lack of a span of their own
 
 
 class Meter:
@@ -30,14 +30,17 @@ class Meter:
         self._began = time.monotonic()
 
     def check(self, *, model: bool) -> None:
-        """A model call needs room for itself, and for at least one token."""
+        """Raise the least budget to pass here. A model call needs one call and one token more."""
         self.model_calls = max(self.model_calls, self.spent.model_calls + model)
         self.tokens = max(self.tokens, self.spent.tokens + model)
         self.milliseconds = round((time.monotonic() - self._began) * 1000)
 
 
 class Witness:
-    """Call it with the ledger's lock held. Runs that would share a budget share a ``meter``."""
+    """Takes one request's notes. Call it with the ledger's lock held.
+
+    Runs that would share a budget share a ``meter``.
+    """
 
     def __init__(self, meter: Meter | None) -> None:
         self.meter = meter or Meter()
@@ -63,14 +66,18 @@ class Witness:
         self._counted = Usage(usage.model_calls, usage.tool_calls, usage.tokens)
 
     def step(self, hops: int) -> Note:
-        """When a step came, and what the request had used by then."""
+        """Return a note of when a step came, and what the request had used by then."""
         self._steps += 1
         meter = self.meter
         used = [hops, meter.spent.tool_calls, meter.model_calls, meter.tokens]
         return {"at": self.moment(), "used": used}
 
     def hop(self, hop: Hop, hops: int, times: int, picked: bool, listed: bool) -> Note:
-        """``times`` is how often its sender has now said this. ``listed``: by a framework."""
+        """Return the note on a hop.
+
+        ``times`` is how often its sender has now said this. ``listed`` says that a framework listed
+        the possible receivers.
+        """
         note = self.step(hops)
         if times > 1:
             note["times"] = times
@@ -90,7 +97,10 @@ class Witness:
         made_at: int | None,
         activity: Activity | None,
     ) -> Note:
-        """``call`` is the call's hash, or empty if it has none. With no ``activity``, no span."""
+        """Return the note on a tool call.
+
+        ``call`` is its hash, or empty if it has none. A call with no ``activity`` has no span.
+        """
         note = self.step(hops)
         if call:
             note["call"] = self._calls[call] = self._calls.pop(call, 0) or next(self._numbers)
@@ -116,7 +126,7 @@ class Witness:
         names: Sequence[str],
     ) -> Note:
         """Where a call counts towards a loop: its branch, and the model turn that asked for it."""
-        # The branch, and those above it as far as one that an earlier note has named.
+        # List the branch and its ancestors, up to the first that an earlier note has named.
         labels = []
         for above in asked_on(turn, model_turn, branch).lineage():
             known = above.label
@@ -132,7 +142,7 @@ class Witness:
         return note
 
     def settled(self, activity: Activity, *, progress: bool) -> None:
-        """A call has ended, or with no ``progress``, has passed work to an agent."""
+        """Note that a call has ended or, if ``progress`` is false, only passed work to an agent."""
         running = self._running.get(activity.runs_in, [])
         if activity.note is not None and activity in running:
             running.remove(activity)
@@ -146,7 +156,10 @@ class Witness:
             self.settled(activity, progress=False)
 
     def ending(self, hops: int, carried: bool) -> Note:
-        """``carried`` says that part of the request ran before a pause, or in another process."""
+        """Return the request's last note.
+
+        ``carried`` says that part of the request ran before a pause, or in another process.
+        """
         note = {"spans": self._steps - len(self._spanless) - self._left_out, **self.step(hops)}
         note["milliseconds"] = self.meter.milliseconds
         if self._left_out:

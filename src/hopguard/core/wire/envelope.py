@@ -36,7 +36,7 @@ class BranchState(NamedTuple):
 def branch_state(
     ledger: Ledger, position: CallPosition, *, every_pending: bool = False
 ) -> BranchState:
-    """A call takes along the last agent's handoffs. Those of other branches stay here."""
+    """Return a branch's state. Unless ``every_pending``, only its last agent's handoffs are in."""
     branch, after = position.branch, position.tip.turn
     with ledger.lock:
         handoffs = parts.pending_in(ledger, branch)
@@ -45,7 +45,7 @@ def branch_state(
 
 
 def save(ledger: Ledger, at: BranchState, *, pause: bool) -> Data:
-    """After a ``pause`` the same agent may run again, so it keeps what its sender told it."""
+    """Return the ledger as data. For a ``pause``, keep each agent's message: it may run again."""
     version = tallies.version_for(ledger)
     with ledger.lock:
         return {
@@ -83,7 +83,7 @@ def save_progress(ledger: Ledger, at: BranchState, *, pause: bool = False) -> Da
 def load_progress(
     ledger: Ledger, data: Data, after: AgentTurn | None, position: CallPosition
 ) -> list[PendingHandoff]:
-    """Take in what `save_progress` saved, less ``after`` and ``tripped``. Returns its handoffs."""
+    """Load what `save_progress` saved, except ``after`` and ``tripped``. Return the handoffs."""
     longest = data["longest"] and ledger.retrace(**data["longest"])
     ledger.catch_up(depth=data["depth"], longest=longest, observed=data["observed"])
     parts.load_repeats(position.branch.repeats, data["repeats"])
@@ -94,12 +94,15 @@ def load_progress(
 
 
 def save_rules(rules: Iterable[Rule], version: int) -> list[Data]:
-    """An old service can't compile a condition on ``ran``, and observing mustn't fail it."""
+    """Return the rules as data. Version 1 leaves out conditions on ``ran`` and ``started``.
+
+    An old service can't compile those, and a guard that only observes mustn't make it fail.
+    """
     return [rule.record for rule in rules if version > 1 or not rule.reads_tool_log]
 
 
 def load_rules(ledger: Ledger, records: Iterable[Data]) -> None:
-    # Those that this side has too are compiled already.
+    # Compile only the rules that this side doesn't have yet.
     ledger.tighten([Rule(r) for r in records if canonical(r) not in ledger.constraints.keys])
 
 
@@ -128,7 +131,7 @@ class ContinuedLedger(Ledger):
     """A ledger that another process began. The stricter limits hold, and all the constraints.
 
     With ``called``, an agent that was running there is waiting for this side, so agents that start
-    here are its delegations. Without it that agent has paused, and they follow it.
+    here are its delegations. Otherwise that agent has paused, and agents here follow it.
     """
 
     def __init__(self, policy: Policy, data: Data, *, called: bool) -> None:
@@ -154,7 +157,8 @@ class ContinuedLedger(Ledger):
             self.root.move(start)
             if self.root.within is None:
                 self.inherited = start.own.inherited
-        self.last: AgentTurn | None = None  # of the agents that this side's own code called
+        # The last agent to end, of those that this side's own code called.
+        self.last: AgentTurn | None = None
         self.offered = load_progress(self, data, after, CallPosition(self.root))
         tallies.load(self, self.root.repeats, self.received_tallies, paused=not called)
         if data["tripped"]:
@@ -190,7 +194,10 @@ class ContinuedLedger(Ledger):
 
 
 class _Trunk(Branch):
-    """A server runs an endpoint in a task or thread of its own, which is still the same line."""
+    """A continued request's root branch. Its forks start with its counts of repeats.
+
+    A server runs an endpoint in a task or thread of its own, but that is still the same work.
+    """
 
     first_fork: Branch | None = None
 

@@ -18,7 +18,7 @@ from hopguard.core.paths import PathNode, Repeats
 from hopguard.core.turns import AgentTurn, Branch, CallPosition, HandoffMessage, Hop, PendingHandoff
 
 Data = dict[str, Any]
-_REPEATS = 16  # the latest things said, so that they fit in a header
+_REPEATS = 16  # only the latest repeat counts are sent, so that they fit in a header
 
 
 def pending_in(ledger: Ledger, branch: Branch) -> list[PendingHandoff]:
@@ -30,7 +30,7 @@ def save_node(node: PathNode) -> Data:
 
 
 def save_turn(ledger: Ledger, turn: AgentTurn, *, message: bool = False) -> Data:
-    """Its limits go along, since the other side may know nothing of this agent."""
+    """Return a turn as data, with its limits, since the other side may not know the agent."""
     is_fallback = turn.message.violation is not None
     told = turn.message if _is_json(turn.message.context) else turn.message._replace(context=None)
     return {
@@ -101,7 +101,7 @@ def _recheck(
     message: HandoffMessage,
     position: CallPosition,
 ) -> PendingHandoff:
-    """A handoff that names its receiver has been counted, but not checked by this side's rules."""
+    """Rebuild a handoff that the other side has counted, and check it by this side's rules."""
     node = ledger.extend(sender.node, receiver)
     hop = Hop(sender, node, "transfer", message, position.branch.repeats, False)
     violations = [*hops.check_route(hop, ledger.policy), *hops.check_input(hop, ledger.policy)]
@@ -144,7 +144,7 @@ def _both(one: list[str], other: tuple[str, ...]) -> list[str]:
 
 
 def _is_json(value: Any) -> bool:
-    """Whether it would come back the same. JSON would quietly turn the key 1 into "1"."""
+    """Whether a value survives a JSON round trip, which would turn the key 1 into "1"."""
     try:
         json.dumps(value, allow_nan=False)
         return _has_string_keys(value)

@@ -13,12 +13,15 @@ from hopguard.core.wire.parts import Data
 
 
 def make(ledger: ContinuedLedger, raised: Violation | None) -> Data:
-    """``raised`` is the violation that ended the call. A blocked tool can, and trips nothing."""
+    """Build the reply. ``raised`` is the violation that ended the call, if any.
+
+    It need not be the request's trip: a blocked tool can end a call, and trips nothing.
+    """
     with ledger.lock:
         at = ledger.ending()
         if ledger.last is None or ledger.tripped:
             at = at._replace(after=None, waiting=[])
-        # The guard's own constraints are this service's business, and stay here.
+        # Send only the constraints added during the call. This guard's own stay in this service.
         added = [r.record for r in ledger.constraints.rules if r.key not in ledger.received.keys]
         left = set(parts.pending_in(ledger, ledger.root))
         return {
@@ -40,7 +43,7 @@ def take(
     ``sent`` and ``counted`` are the branch and the tallies as the call took them along.
     """
     with ledger.lock:
-        # The difference, not the total: calls made side by side each started from the same one.
+        # Add the difference, not the total: parallel calls all started from the same total.
         ledger.catch_up(total=ledger.total + data["spent"])
         envelope.load_rules(ledger, data["constraints"])
         if data["tool_ran"]:
@@ -62,7 +65,7 @@ def take(
 
 
 def _credit(ledger: Ledger, position: CallPosition, before: dict[Hashable, int]) -> None:
-    """Note what the call said as its agent's doing: if that agent fails, a retry is no repeat."""
+    """Attribute the call's repeats to its agent: if that agent fails, a retry is no repeat."""
     for said, count in position.branch.repeats.said().items():
         if count > before.get(said, 0):
             ledger.credit(position.branch, said)

@@ -16,7 +16,7 @@ from hopguard.core.wire.parts import Data
 
 
 def save_proxy(ledger: Ledger, turn: AgentTurn | None) -> Data | None:
-    """Describe an agent that only stands for the one it calls, so that the call is no new hop.
+    """Describe a proxy: a local agent that stands for a remote one, so its call is no new hop.
 
     Returns ``None`` if this service has yet to count a hop of its own. Otherwise two services that
     only pass a call on to each other would never reach ``max_hops``.
@@ -43,7 +43,7 @@ class ServedLedger(ContinuedLedger):
         self.real_agent: str | None = None  # the first to start here
 
     def answering(self, turn: AgentTurn) -> None:
-        """Let the reply end with an agent that has given its answer, but has yet to return."""
+        """Make the reply end with ``turn``, which has answered but has yet to return."""
         with self.lock:
             self.last = turn
 
@@ -72,7 +72,7 @@ class ServedLedger(ContinuedLedger):
         if node.previous is None:
             return []
         sender = AgentTurn(node.previous, turn.position, self.constraints, turn.repeats, NO_RULES)
-        # As a fixed step, since the sender's `hands_to` names the proxy and not this agent.
+        # Check it as a fixed step, since the sender's `hands_to` names the proxy, not this agent.
         hop = Hop(sender, node, "transfer", turn.message, turn.repeats, True)
         violations = hop.violations = list(hops.check_route(hop, self.policy))
         if limit := self.limits.exceeded(node.depth, self.total):

@@ -17,7 +17,7 @@ _LATEST_CALLS = 16  # so that they fit in a header
 
 
 def version_for(ledger: Ledger) -> int:
-    """An old service refuses version 2, so that is written only for what version 1 would lose."""
+    """Pick the envelope's version. Old services refuse 2, so use it only if 1 would lose data."""
     needs = ledger.watches_tools or ledger.constraints.reads_tool_log
     return 2 if needs and ledger.policy.mode == "enforce" else ledger.least_version
 
@@ -56,7 +56,7 @@ def save(ledger: Ledger, repeats: Repeats) -> Data:
 
 
 def save_reply(ledger: Ledger, repeats: Repeats, received: Data | None) -> Data:
-    """It names only the tools that the caller doesn't know of, and only a loss that is new."""
+    """Return a reply's tallies: only the tools, or the lost lists, that are new to the caller."""
     data, log, received = save(ledger, repeats), ledger.tool_log, received or {}
     if log.losses <= (received.get("started") is None):
         data["started"] = sorted(log.started.difference(received.get("started") or ()))
@@ -69,7 +69,7 @@ def save_reply(ledger: Ledger, repeats: Repeats, received: Data | None) -> Data:
 
 
 def without_lists(envelope: Data) -> Data:
-    """Make room in a header. A condition of the far side's own then finds the lists lost."""
+    """Drop ``started`` and ``ran`` to fit a header. Conditions over there find them lost."""
     return {**envelope, "tallies": {**envelope["tallies"], "started": None, "ran": None}}
 
 
@@ -86,7 +86,7 @@ def load(ledger: Ledger, repeats: Repeats, data: Data | None, *, paused: bool) -
 
 
 def take_reply(ledger: Ledger, branch: Branch, data: Data | None, sent: Data) -> None:
-    """Add the difference, not the total: calls made side by side each started from the same one."""
+    """Add what a call spent. Use the difference: parallel calls started from the same totals."""
     if data is None:
         return ledger.tool_log.take_in(None, None)
     ledger.add_usage(Usage(*data["usage"]).beyond(Usage(*sent["usage"])))
