@@ -34,7 +34,7 @@ ENVELOPE = "hopguard-envelope"
 REPLY = "hopguard-reply"
 REJECTED = "hopguard-rejected"
 _NGINX_ROOM = 3000  # nginx allows 4 KB for all of a response's headers, and answers 502 past that
-HTTP_KEEP = 600  # seconds in the store, for what an HTTP call or its reply reads at once
+HTTP_KEEP = 600  # seconds that the store keeps an HTTP envelope or reply, which is read at once
 
 _Outgoing = TypeVar("_Outgoing", bound="OutgoingCall")
 
@@ -139,7 +139,7 @@ class OutgoingCall:
         return Header(self._sealer, "request", self.data, keep, at=at)
 
     def answered(self, reply: str) -> None:
-        """Enter what happened on the far side, and raise the violation that ended it."""
+        """Take the reply into the ledger, and raise any violation that ended the call."""
         with self._trusting():
             self._take(read(self._sealer, reply, HTTP_KEEP))
 
@@ -234,7 +234,7 @@ class IncomingCall:
         return IncomingCall(self.request.config, opened, self._header)
 
     def _as_it_came(self) -> Data:
-        """No hop has been spent, but new constraints stay, and so do calls that were made."""
+        """Return the envelope as it arrived, plus the constraints and calls since, but no hops."""
         data = self._opened.data
         version = tallies.version_for(self.ledger)
         spent = tallies.save(self.ledger, self.ledger.ending().repeats)
@@ -248,7 +248,7 @@ class IncomingCall:
 
 @contextmanager
 def no_envelope(config: GuardConfig) -> Iterator[None]:
-    """Keep a call that has none out of an envelope that its task inherited from another call."""
+    """Run a call that has no envelope outside any that its task inherited from another call."""
     scope = open_scope(config)
     entered = enter(scopes_without(config), None) if scope and scope.request.sticky else None
     try:

@@ -29,7 +29,7 @@ def check_max_age(max_age: object) -> None:
 
 
 def pack(request: OpenRequest, at: BranchState, *, inside: bool, pause: bool = False) -> Data:
-    """``inside`` says that the code now running is the request's, and so is the current span."""
+    """Return an envelope's payload. ``inside`` says that the current span is the request's."""
     workflow = request.recorder.workflow
     carrier: dict[str, str] = {}
     if inside or workflow:
@@ -52,7 +52,7 @@ def continue_request(
     called: bool,
     ledger_class: type[ContinuedLedger] = ContinuedLedger,
 ) -> tuple[RequestEntry, ContinuedLedger]:
-    """Open the request that an envelope holds. It is the caller's to enter and to finish."""
+    """Open the request that an envelope holds. The caller must enter it and finish it."""
     data = opened.data
     if data["kind"] != "request":
         raise Rejected("unreadable")
@@ -60,7 +60,7 @@ def continue_request(
     # A server's task may have inherited the scope of the request before it on that connection.
     scopes = scopes_without(config) if called else None
     entry = RequestEntry(config, "", (), (), data["conversation_id"], join=False, scopes=scopes)
-    entry.position = None  # under another envelope too, this is a request of its own
+    entry.position = None  # never join an open request, even one from another envelope
     parent = _TRACE.extract(data["trace"], otel.get_current())
     if (ids := trace.get_current_span(parent).get_span_context()).is_valid:
         ledger.set_trace(trace.format_trace_id(ids.trace_id))

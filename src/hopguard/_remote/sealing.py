@@ -51,7 +51,7 @@ class StoreUnavailable(ConnectionError):
 
 class Opened(NamedTuple):
     data: Data
-    key: int  # the place in `keys` of the one that opened it
+    key: int  # the index in `keys` of the key that opened it
 
 
 class Sealer:
@@ -81,7 +81,7 @@ class Sealer:
         self.has_store = store is not None
 
     def seal(self, kind: str, data: Data, *, at: float = 0, key: int = 0) -> str:
-        """``at`` is when its age starts to count, if that is later than now."""
+        """Encrypt ``data`` into a token. Its age counts from ``at``, if that is later than now."""
         payload = {"v": data["v"], "kind": kind, **data}
         text = json.dumps(payload, ensure_ascii=False, separators=(",", ":"))
         plain = text.encode("utf-8", "surrogatepass")
@@ -164,7 +164,8 @@ def digest_of(token: str) -> str:
 
 
 def _is_store(store: Any) -> bool:
-    # The methods of redis.asyncio's client are plain functions that return this one's coroutine.
+    # redis.asyncio's `get` and `set` look synchronous. Only `execute_command` shows that they
+    # aren't.
     methods = [getattr(store, name, None) for name in ("get", "set", "execute_command")]
     return all(map(callable, methods[:2])) and not any(map(inspect.iscoroutinefunction, methods))
 
@@ -194,7 +195,7 @@ def _sealed_part(given: object, limit: int) -> str:
 
 
 def _payload(plain: bytes) -> Data:
-    """The app may seal other things with the same key."""
+    """Parse a decrypted payload, or reject it: the app may seal other things with the same key."""
     try:
         data: Data = json.loads(plain.decode("utf-8", "surrogatepass"))
         newer, _ = data["v"] > VERSION, data["kind"]

@@ -28,6 +28,7 @@ class SealedShelf:
             data = self._sealer.open(token, math.inf, MAX_TOKEN).data
         except Rejected as rejected:
             raise rejected.violation("A stored pause was rejected") from None
-        if data["kind"] != "pause" or name not in data["names"]:  # it is another user's
+        # Another user's pause was copied under this name.
+        if data["kind"] != "pause" or name not in data["names"]:
             raise Rejected("unreadable").violation("A stored pause was rejected")
         return data

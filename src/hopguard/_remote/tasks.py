@@ -29,9 +29,9 @@ class OutgoingTask(OutgoingCall):
     """A task that the open request starts in another service."""
 
     def seal(self, *, proxy: bool, polled: bool = True) -> str:
-        """Return the envelope. ``proxy``: the running agent only stands for the one it calls.
+        """Return the envelope. ``proxy`` says that the running agent stands for the remote one.
 
-        If it may be ``polled``, the request keeps this call alive for a reply that comes later.
+        If the task may be ``polled``, the request keeps this call alive for a later reply.
         """
         self.expect_reply()
         if proxy and (saved := save_proxy(self.request.ledger, self._at.inside)):
@@ -49,7 +49,7 @@ class OutgoingTask(OutgoingCall):
         return bool(self._seen)
 
     def is_answered_by(self, reply: str) -> bool:
-        """A stored task may still hold its reply to an earlier call, or to another caller."""
+        """Whether ``reply`` answers this call. A stored task may hold a reply to another call."""
         return _parts(reply)[0] == self._digest
 
     @staticmethod
@@ -59,12 +59,12 @@ class OutgoingTask(OutgoingCall):
         return call if call and scope and call.request is scope.request else None
 
     def answered(self, reply: str) -> None:
-        """Enter what is new in a reply, and raise the violation that it holds."""
+        """Take a reply's new counts into the ledger, and raise any violation that it holds."""
         if (digest := digest_of(reply)) in self._seen:
             return
         self._seen.add(digest)
         with self._trusting():
-            # It can answer only this call, so its age doesn't matter.
+            # The reply is tied to this one call, so its age doesn't matter.
             data = self._sealer.open(_parts(reply)[1], math.inf, MAX_TOKEN).data
             if data["kind"] != "reply" or data["to"] != self._digest:
                 raise Rejected("unreadable")
@@ -76,7 +76,7 @@ class OutgoingTask(OutgoingCall):
                 raise error
 
     def _check_name(self, real: str | None) -> None:
-        """The far agent takes the proxy's place under its own name, which a condition may miss."""
+        """Warn if a condition names the proxy, since it will see the remote agent's real name."""
         proxy = self._at.inside
         if proxy is None or "proxy" not in self.data or real in (None, proxy.agent):
             return
@@ -108,9 +108,9 @@ class IncomingTask(IncomingCall):
 
 
 def _since(before: Data, reply: Data) -> Data:
-    """Each reply counts from the task's start, so take off what the one ``before`` it brought."""
+    """Return what is new in ``reply`` since ``before``. Each counts from the task's start."""
     still_said = [said for *said, _ in reply["repeats"]]
-    # If the task has failed since, to try it again is no repeat.
+    # If the task has failed since, take back its repeat counts, so that a retry is no repeat.
     withdrawn = [[*said, 0] for *said, _ in before["repeats"] if said not in still_said]
     spent = reply["spent"] - before["spent"]
     return {**reply, "spent": spent, "repeats": [*withdrawn, *reply["repeats"]]}
