@@ -66,7 +66,7 @@ class DecoratedAgent:
         self.rules = agent_rules(shared)
         self._run = runner_for(fn)
         self.definition = Definition(fn)
-        self.is_wrapped = False  # guard.run has called it through decorators above ours
+        self.is_wrapped = False  # true once guard.run has called it through decorators above ours
         self._full = signatures.signature_of(fn)
         namespace = signatures.namespace_of(fn)
         self._packages = [
@@ -113,7 +113,7 @@ class DecoratedAgent:
         self._name_from = DottedArgument(slot, path)
 
     def register(self, catalog: AgentCatalog) -> None:
-        """Make the agent known. Its limits hold for its name; the rest stay with this function."""
+        """Declare the agent. Its limits apply to its name, and other options to this function."""
         config = self.config
         config.policy.allow_for(self.rules)
         namesakes = catalog.setdefault(self.name, [])
@@ -152,7 +152,7 @@ class DecoratedAgent:
         return self.definition.replaces(other.definition)
 
     def clash_with(self, other: DecoratedAgent) -> str | None:
-        """Say so if two methods have become one agent only because they have the same name."""
+        """Return a warning if two methods are one agent only because they have the same name."""
         mine, theirs = (getattr(decorated.fn, "__qualname__", "") for decorated in (self, other))
         named = any(decorated.options.get("name") for decorated in (self, other))
         if named or not (self.name and self.is_method and other.is_method) or mine == theirs:
@@ -237,7 +237,7 @@ class AgentCall(GuardedCall, AgentStart):
             raise
 
     def conclude(self, result: Any) -> Any:
-        """A stream that the agent returns runs later, and the agent's rules must still hold."""
+        """Finish the call. If it returns a stream, the agent's tool rules cover that too."""
         GuardedCall.conclude(self, result)
         bound = self.active.turn.picks is not None
         return steer(_LaterSteps(self), result) if bound and is_stream(result) else result
@@ -271,7 +271,7 @@ class AgentCall(GuardedCall, AgentStart):
             self._entry.finish(error)
 
     def _said(self, text: str) -> None:
-        """A stream's chunks make one text."""
+        """Keep the agent's text for `Violation.partial`. A stream's chunks add up to one text."""
         if text:
             self._chunks = self._chunks or []
             self._chunks.append(text)
@@ -355,7 +355,7 @@ class AgentCall(GuardedCall, AgentStart):
 
 
 class _LaterSteps(GuardedCall):
-    """The steps of a stream that an agent returned. The agent itself has ended."""
+    """Reads the tool calls in a stream that an agent returned, after the agent has ended."""
 
     args: Args = ()
 

@@ -242,7 +242,8 @@ class Guard:
         def decorate(function: Any, bound_to: Any) -> DecoratedAgent:
             options, inner = given, decorated_of(function)
             if isinstance(inner, DecoratedAgent) and inner.config is self._config:
-                function, options = inner.fn, {**inner.options, **given}  # guard it once
+                # Already decorated: merge the options, and guard it once.
+                function, options = inner.fn, {**inner.options, **given}
             decorated = DecoratedAgent(self._config, function, bound_to, options)
             decorated.register(self._agents)
             return decorated
@@ -474,7 +475,7 @@ class Guard:
 
 
 def _never_failing(redact: Callable[[str], str]) -> Callable[[str], str]:
-    """In observe mode a text that can't be redacted is kept from everyone, and stops nothing."""
+    """Wrap ``redact`` for observe mode: if it fails, hide the whole text and stop nothing."""
     return lambda text: "[redacted]" if (done := watch("redact", redact, text)) is None else done
 
 

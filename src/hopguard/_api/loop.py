@@ -35,7 +35,7 @@ from hopguard.core.records import ConstraintLike, Handoff
 class _Target(NamedTuple):
     decorated: DecoratedAgent
     bound: Args = ()
-    outer: Any = None  # what to call in its place, where other decorators stand above ours
+    outer: Any = None  # the outermost function, to call instead if other decorators are above ours
 
 
 class _LoopStep:
@@ -81,7 +81,8 @@ class _LoopStep:
         return True
 
     def _adopt(self, call: AgentCall) -> None:
-        if self.call is None or not self.call.begun:  # or else the agent is calling itself
+        # A call after the first has begun is the agent calling itself.
+        if self.call is None or not self.call.begun:
             self.call, call.can_retry = call, False
 
 
@@ -192,7 +193,7 @@ class AgentLoop:
         return _Target(decorated, bound, None if decorated_of(function) is decorated else function)
 
     def _as_defined(self, decorated: DecoratedAgent) -> _Target:
-        """Take what the function's name stands for, since that has its other decorators."""
+        """Look the agent's function up by its name, to get it with the decorators above ours."""
         definition = decorated.definition
         if decorated.bound:
             return _Target(decorated, decorated.bound)
@@ -204,7 +205,8 @@ class AgentLoop:
                 found and found.name == decorated.name and definition.replaces(found.definition)
             ):
                 return self._given(named)
-        # Python 3.10 can't tell which decorator it is applying, so the name has the last word.
+        # Python 3.10 can't tell which decorator it is applying. So if the name refers straight to
+        # our wrapper, trust that there is no decorator above it.
         is_bare = decorated_of(definition.named()) is not None
         if definition.has_decorators_above and not (is_bare or decorated.is_method):
             self._config.warn_once(
@@ -237,7 +239,7 @@ class AgentLoop:
     def _follow(self, call: AgentCall) -> None:
         active = self._last = call.active
         pending, self._next = active.pending, None
-        # In observe mode the ledger has let these pass, but this loop is ours and must end.
+        # In observe mode the ledger lets these violations pass, but our own loop must still end.
         for hop in (active.hop, pending and pending.hop):
             for violation in hop.violations if hop and not self._fell_back else ():
                 if isinstance(violation, (HopLimitExceeded, UnknownReceiver)):

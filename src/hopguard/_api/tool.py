@@ -53,14 +53,14 @@ class DecoratedTool:
         config.meet_tool(self.names)
 
     def token_of(self, owner: object) -> object:
-        """Stand for a method's object: the same call on another one is another call."""
+        """Return a token for a method's object, so that calls on two objects aren't repeats."""
         try:
             token = self._tokens.get(id(owner))
             if token is None:
                 weakref.finalize(owner, self._tokens.pop, id(owner), None).atexit = False
                 token = self._tokens[id(owner)] = now()
         except TypeError:
-            return owner  # it can't be followed, so each of its calls is new
+            return owner  # it takes no weak reference, so each of its calls counts as new
         return token
 
     def invoke(self, args: Args, kwargs: Kwargs) -> Any:
@@ -78,7 +78,7 @@ class DecoratedTool:
             or not ledger.start_free_tool(turn, name)
         ):
             return self._run(ToolCall(self, scope, args, kwargs), self.fn)
-        # The short way, which most calls take: all that is left to do is the span.
+        # The fast path, which most calls take: no rule applies, so only the span is left to do.
         if ledger.limits.max_repeats:
             ledger.tool_ran(take_position(scope)[0].branch.repeats)
         handle = token = None
@@ -112,7 +112,7 @@ class ToolCall(GuardedCall):
         self, decorated: DecoratedTool, scope: Scope | None, args: Args, kwargs: Kwargs
     ) -> None:
         if scope and scope.locator is None and scope.owner is not owner():
-            take_position(scope)  # fork out here, or the task's branch would end with this call
+            take_position(scope)  # fork the task's branch now, or it would end with this call
             scope = SCOPES.get()[decorated.config]
         self._made_at = now()
         self._decorated = decorated
@@ -149,7 +149,7 @@ class ToolCall(GuardedCall):
         return Repeat(branch.repeats, self._as_given, self._made_at, self._picker)
 
     def _as_given(self) -> Any:
-        """By name, so that it makes no difference how each argument was passed."""
+        """Return the arguments by name, so that it makes no difference how each was passed."""
         try:
             bound = self._decorated.signature.bind(*self.args, **self.kwargs).arguments
         except TypeError:
@@ -159,7 +159,7 @@ class ToolCall(GuardedCall):
         return bound
 
     def _open(self) -> GatedCall | None:
-        """Start the call's way through the gate, unless an adapter has already taken it there."""
+        """Return a `GatedCall` for this call, or ``None`` if an adapter has already allowed it."""
         decorated, scope = self._decorated, self._scope
         if scope is not None and not scope.request.ended:
             if scope.request.cleared and self._claim(scope.request, scope):
@@ -181,7 +181,7 @@ class ToolCall(GuardedCall):
         return gated
 
     def _caller(self, scope: Scope) -> AgentTurn | None:
-        """In the app's own loop, that is the agent whose result asked for this tool."""
+        """Return the calling agent: in the app's own loop, the one whose result asked for this."""
         turn, last, name = scope.turn(), self._after, self._decorated.name
         if last is None or last.picks is None:
             witness = scope.request.ledger.witness
@@ -212,7 +212,7 @@ class ToolCall(GuardedCall):
             gated.request.ledger.tool_ran(self._scope.branch.repeats)
 
     def _claim(self, request: OpenRequest, scope: Scope) -> bool:
-        """Take up an adapter's clearance for this very call. Each is good for one."""
+        """Use up an adapter's clearance for this very call, and return whether there was one."""
         request.check()
         with request.ledger.lock:
             for cleared in request.cleared:
@@ -234,7 +234,7 @@ class ToolCall(GuardedCall):
 
 
 class _UnfinishedToolCall(ToolCall):
-    """The coroutine or stream that a plain tool returned, after it took the short way."""
+    """The coroutine or stream that a plain tool returned on the fast path."""
 
     def __init__(
         self,

@@ -73,7 +73,7 @@ class DecoratedWorkflow:
         return self._run(WorkflowCall(entry, args, kwargs), self.fn)
 
     def _conversation_in(self, args: Args, kwargs: Kwargs) -> str | None:
-        """A first message may have no conversation yet, so a missing one is no error."""
+        """Return the conversation's ID, or ``None``: a first message may have none yet."""
         value = self._conversation.get(self.fn, args, kwargs)[0] if self._conversation else None
         return None if value is None or value is ABSENT else str(value)
 
