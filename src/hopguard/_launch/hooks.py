@@ -51,7 +51,7 @@ def own_guards(_: Any) -> None:
 
 
 def uvicorn(config: Any) -> None:
-    """It loads the app in each worker, also under gunicorn."""
+    """Guard the ASGI app when uvicorn loads it. It does so in each worker, also under gunicorn."""
 
     def guard_app(settings: Any) -> None:
         settings.loaded_app = process().guard_asgi(settings.loaded_app)
@@ -71,9 +71,10 @@ def httpx(package: Any) -> None:
 
 
 def otel_launcher(launcher: Any) -> None:
-    """opentelemetry-instrument puts its sitecustomize ahead of ours, and doesn't run ours."""
+    """Put our sitecustomize first again: opentelemetry-instrument's own doesn't run ours."""
     if NOTES in os.environ:
-        execl = launcher.execl  # private: it offers no hook between that change and the exec
+        # Private, but there is no hook between its change to PYTHONPATH and the exec.
+        execl = launcher.execl
 
         def execl_with_ours_first(*arguments: Any) -> None:
             put_first(os.environ)

@@ -10,7 +10,7 @@ from hopguard._api.policy_file import RunTable, load_with_run
 from hopguard.core.errors import ConfigurationError
 
 STORE = "HOPGUARD_STORE"
-_UNREACHED = 1000  # hops. With no policy nothing is a violation, short of a run that never ends.
+_UNREACHED = 1000  # hops allowed with no policy: only a run that never ends gets this far
 
 
 class LaunchPolicy(NamedTuple):
@@ -19,7 +19,7 @@ class LaunchPolicy(NamedTuple):
 
 
 def read_policy(path: str | None, mode: str | None, keys: list[str]) -> LaunchPolicy:
-    """``mode`` replaces the file's. With no file, the guard observes and has no rules."""
+    """Build the guard. ``mode`` overrides the file's. With no file, it only observes."""
     options = _secrets(keys)
     if path is None:
         return LaunchPolicy(Guard(max_hops=_UNREACHED, mode="observe", **options), RunTable())

@@ -36,7 +36,7 @@ class GuardedProcess(RequestProbe):
             self._adapters.append(adapter)
 
     def guard_asgi(self, app: Any) -> Any:
-        """Keep each call apart from the last. With keys, continue the request of its envelope."""
+        """Keep each call out of the last one's request. With keys, continue its envelope's."""
         from hopguard.adapters import asgi
 
         async def plain(scope: Any, receive: Any, send: Any) -> None:
@@ -65,7 +65,7 @@ class GuardedProcess(RequestProbe):
             httpx.attach(client, self.guard, hosts=self._run.hosts)
 
     def opened(self, request: OpenRequest) -> None:
-        """A request under the app's own guard doesn't show that the policy is enforced."""
+        """Tell the launcher of the first request. If enforcing, only our own guard's counts."""
         counts = request.config is self.guard._config or self.guard.mode == "observe"
         if counts and not self._seen:
             self._seen = True
@@ -73,7 +73,7 @@ class GuardedProcess(RequestProbe):
 
     def undo(self) -> None:
         self._step_aside()
-        if not self._app_has_a_guard:  # or else its guard relies on the same patches
+        if not self._app_has_a_guard:  # otherwise the app's guard relies on the same patches
             for adapter in self._adapters:
                 adapter.uninstall()
         Providers.outlets = None
@@ -84,7 +84,7 @@ class GuardedProcess(RequestProbe):
         return self._run.model_dump(include={"require_envelope", "max_age"}, exclude_none=True)
 
     def _meet(self, app: Any, guard: Guard) -> None:
-        """The app instruments something itself. Its guard would win over ours, without a word."""
+        """Step aside or refuse when the app calls `instrument`: its guard would silently win."""
         what = app.__name__ if isinstance(app, type) else type(app).__name__
         clash = f"the app instruments its {what} with a guard of its own, {guard.name!r}"
         if self.guard.mode == "enforce":

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 POLICY = "HOPGUARD_POLICY"
-# What `hopguard run` tells the processes under it. They are no settings for users.
+# How `hopguard run` configures the processes under it. These aren't settings for users.
 MODE = "_HOPGUARD_MODE"
 RECORD = "_HOPGUARD_RECORD"
-NOTES = "_HOPGUARD_NOTES"  # a file in which they note these two for it:
+NOTES = "_HOPGUARD_NOTES"  # the file where they report SEEN or REFUSED to the launcher
 SEEN, REFUSED = "seen", "refused"
 REFUSAL_STATUS = 2
 STARTUP = os.path.join(os.path.dirname(__file__), "startup")
@@ -54,7 +54,7 @@ _PACKAGES = (
     *("hopguard.", "uvicorn.", "celery.", "httpx.", "httpx2."),
     "opentelemetry.instrumentation.auto_instrumentation.",
 )
-# An app may have a package of its own under these names. It won't have all of these files.
+# An app may have its own package with one of these names. Only the framework has all these files.
 _SIGNS = {
     "agents": ("run.py", "run_context.py", "guardrail.py", "model_settings.py"),
     "strands": ("event_loop", "hooks", "tools"),
@@ -62,7 +62,7 @@ _SIGNS = {
 
 
 class ImportWatcher:
-    """An entry of ``sys.meta_path`` that finds nothing itself."""
+    """A ``sys.meta_path`` entry that finds no module itself, and only watches imports."""
 
     is_hopguards = True
 
@@ -83,7 +83,8 @@ class ImportWatcher:
     ) -> ModuleSpec | None:
         if not (name + ".").startswith(_PACKAGES) or get_ident() in self._busy:
             return None
-        self._busy.add(get_ident())  # another finder may ask all of them in its turn
+        # Another finder may itself ask every finder, including this one.
+        self._busy.add(get_ident())
         try:
             finders = (f for f in sys.meta_path[:] if hasattr(f, "find_spec"))
             spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
@@ -94,7 +95,7 @@ class ImportWatcher:
         return spec
 
     def _after(self, load: Any) -> None:
-        """Call ``load``, and then attach to all that it has brought in."""
+        """Call ``load``, and then attach to each watched library that has now been imported."""
         self._busy.add(get_ident())
         try:
             load()
@@ -137,7 +138,7 @@ def _is_a_namesake(name: str, spec: ModuleSpec | None) -> bool:
 def _attach(name: str, use: str) -> None:
     try:
         hooks = import_module("hopguard._launch.hooks")
-    except Exception as error:  # an older Python can't even read it
+    except Exception as error:  # an older Python can't even parse hopguard
         if name in FRAMEWORKS:
             report = say if os.environ.get(MODE) == "observe" else refuse
             report(
@@ -168,7 +169,7 @@ def say(message: str) -> None:
 
 
 def note(event: str) -> None:
-    """Tell the launcher. It has gone, if the app has made itself a daemon."""
+    """Report an event to the launcher, unless it has exited, as when the app daemonizes."""
     if os.access(path := os.environ.get(NOTES, ""), os.W_OK):
         with open(path, "a", encoding="ascii") as notes:
             notes.write(event + "\n")

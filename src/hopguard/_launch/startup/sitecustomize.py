@@ -19,7 +19,7 @@ def _watch() -> None:
 
 
 def _run_the_shadowed_one() -> None:
-    """Python loads only the first sitecustomize that it finds."""
+    """Import any sitecustomize that ours hides, since Python loads only the first that it finds."""
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     ours = sys.modules.pop(__name__)
     try:
