@@ -22,7 +22,7 @@ class Additions:
     max_characters: int
     total_characters: int
     unmeasured: int  # observed by a version that did not record this; not among `runs`
-    unmeasured_missing: int  # those of them whose prompt lacked the user's words
+    unmeasured_missing: int  # the unmeasured runs whose prompt lacked the user's words
 
 
 class AdditionTally:
@@ -33,7 +33,7 @@ class AdditionTally:
 
     def add(self, chain: Chain) -> None:
         if chain.request and chain.request.handoffs_only:
-            # The few agents that broke a rule do have spans, but would pass for all of them.
+            # Only agents that broke a rule have spans here, and counting just those would mislead.
             self.unknown += chain.request.observed
             return
         for step in chain.steps("agent"):

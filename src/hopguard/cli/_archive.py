@@ -47,7 +47,7 @@ class Archive:
             yield [_unpack(span) for _, span in trace]
 
     def remember(self, chain: Chain, number: int, listing: str) -> None:
-        """Notes a chain, which is at `number` among those of its trace."""
+        """Index a chain. `number` is its position among the chains of its trace."""
         violations = tuple(chain.violations)
         shape = hash((chain.path, chain.outcome, violations))
         place = ascii(chain.guard), f"{chain.start:032}", ascii(chain.trace_id), number
@@ -57,7 +57,7 @@ class Archive:
         )
 
     def listings(self, guard: str) -> Iterator[str]:
-        """Yields what was noted of each of a guard's chains, the oldest first."""
+        """Yields the `listing` of each of a guard's chains, the oldest first."""
         query = "SELECT listing FROM chains WHERE guard = ? ORDER BY start, rowid"
         return (listing for (listing,) in self._db.execute(query, [ascii(guard)]))
 
@@ -66,7 +66,10 @@ class Archive:
         return int(self._db.execute(query, [ascii(guard)]).fetchone()[0])
 
     def shapes(self, guard: str) -> Iterator[tuple[int, Chain]]:
-        """Yields how many chains look alike, and the latest: violations, then the commonest."""
+        """Yields the count and the latest of each group of like chains.
+
+        Groups with violations come first, and then the commonest.
+        """
         # Beside max(), SQLite takes the other columns from the row that has that value.
         query = """
             SELECT count(*) AS alike, max(start) AS latest, trace, number FROM chains

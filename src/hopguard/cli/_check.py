@@ -64,7 +64,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _reach(glob: str, agents: list[str]) -> str:
-    """A glob that matches nobody is no fault: a framework's agents are unknown until they run."""
+    """Say which agents a glob matches.
+
+    Matching none is no fault, since a framework's agents are unknown until they run.
+    """
     if matched := [name for name in agents if matches(name, [glob])]:
         return f"The rules for {glob!r} apply to {', '.join(map(repr, matched))}."
     return (

@@ -13,7 +13,7 @@ COSTLIEST = 5
 
 @dataclass(frozen=True)
 class Cost:
-    """Figures for one request, and no sums: a service's part repeats its caller's counts."""
+    """The median and maximum per request. No sums: a service repeats its caller's counts."""
 
     limit: str | None  # the first one that these requests ran into
     requests: int
@@ -24,12 +24,12 @@ class Cost:
 @dataclass(frozen=True)
 class RequestCost:
     trace_id: str
-    limit: str  # the first one that it ran into, if any
+    limit: str  # the first limit that the request ran into, if any
     spent: Consumption
 
 
 class CostTally:
-    """Leaves out the requests of an older hopguard, which counted nothing."""
+    """Sums up costs. It leaves out requests from an older hopguard, which counted nothing."""
 
     def __init__(self) -> None:
         self._amounts: dict[str, dict[str, Counter[int]]] = defaultdict(

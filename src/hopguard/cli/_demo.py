@@ -77,7 +77,7 @@ def _play(scene: Scene, out: Console) -> None:
 
 @contextmanager
 def _no_log() -> Iterator[None]:
-    """The demo prints each violation itself; the log would say it a second time."""
+    """Silences the log, which would repeat each violation that the demo prints."""
     logger = logging.getLogger("hopguard")
     was_disabled, logger.disabled = logger.disabled, True
     try:

@@ -34,8 +34,9 @@ def read_documents(file: BinaryIO, source: str, notes: list[str]) -> Iterator[tu
         except RecursionError:
             raise CommandError(f"{source}, line {line}: nested too deeply.") from None
         except json.JSONDecodeError as error:
-            # The text ends with a line, and no token spans two, so only the end can be the cause.
-            # Reading as much again each time keeps a long document from taking quadratic time.
+            # The text ends at a line break, and no token spans two lines. So only an error at the
+            # very end means that more is needed. Doubling the text each time keeps a long document
+            # from taking quadratic time.
             if error.pos == len(text) and (more := _take(pieces, len(text) - start)):
                 text, start = text[start:] + more, 0
                 continue
@@ -58,7 +59,7 @@ def read_documents(file: BinaryIO, source: str, notes: list[str]) -> Iterator[tu
 
 
 def _is_cut_short(line: str, error: json.JSONDecodeError) -> bool:
-    """Whether this is one line of good JSON up to its end, and not a whole one with a mistake."""
+    """Whether this is one line of JSON that was cut short, not a whole line with a mistake."""
     at_end = error.msg.startswith("Unterminated string") or "}" not in error.doc[error.pos :]
     return at_end and line.startswith("{") and "\n" not in line
 
@@ -84,7 +85,7 @@ def _whole_lines(chunks: Iterator[str]) -> Iterator[str]:
 
 
 def _text(chunks: Iterator[bytes], source: str) -> Iterator[str]:
-    """A character that the file's end cuts in two is dropped, with its half-written line."""
+    """Decodes the chunks. A character cut in two by the file's end is dropped, as its line is."""
     decoder, done = None, 0
     for chunk in chunks:
         decoder = decoder or codecs.getincrementaldecoder(json.detect_encoding(chunk))()

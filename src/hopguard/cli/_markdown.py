@@ -33,7 +33,7 @@ def print_markdown(
     if notes:
         blocks += ["## Notes", _fenced("\n".join(shown(note).plain for note in notes))]
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # a page's reader doesn't share our locale
+        sys.stdout.reconfigure(encoding="utf-8")  # the page may be read under another locale
     print(*blocks, sep="\n\n")
 
 
@@ -77,7 +77,7 @@ def _table(table: Table) -> Iterator[str]:
 
 
 def _cell(cell: RenderableType) -> str:
-    """A string is a figure of our own, and a `Text` may come from a trace."""
+    """Formats a cell. A `str` is our own figure, but a `Text` may come from a trace."""
     if isinstance(cell, str):
         return cell
     # Renderers disagree on whether a bar after two backslashes ends the cell, so spell it out.

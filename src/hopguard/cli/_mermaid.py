@@ -30,12 +30,12 @@ class Arrow(NamedTuple):
 
 
 def label(name: str) -> str:
-    """Text for between quotes. Never use a name as an ID: one such as "end" is a keyword."""
+    """Escapes a name for a quoted label. Never use a name as an ID: "end" is a keyword."""
     return _UNSAFE.sub(lambda found: f"#{ord(found[0])};", name or " ")
 
 
 def fits(chart: str, edges: int) -> bool:
-    """Whether Mermaid draws this with its default settings. It counts as JavaScript does."""
+    """Whether Mermaid draws this with its default settings. It counts UTF-16 code units."""
     return edges <= MERMAID_EDGES and len(chart.encode("utf-16")) // 2 <= MERMAID_CHARACTERS
 
 
@@ -50,7 +50,7 @@ def graph(summary: Summary) -> tuple[str, int]:
 
 
 def _arrows(summary: Summary) -> list[Arrow]:
-    """Takes from each kind in turn, so that a graph that is cut short has the busiest of each."""
+    """Interleaves starts, handoffs and refusals, so a shortened graph has the busiest of each."""
     starts = (Arrow(None, agent, f"{count:,}") for agent, count in summary.first_agents.items())
     taken = (Arrow(edge.sender, edge.receiver, f"{edge.count:,}") for edge in summary.edges)
     refused = (

@@ -57,7 +57,8 @@ def with_archive(work: Callable[[Archive], int]) -> int:
             "ran out of memory. Each JSON document and each trace has to fit in it: export one "
             "object to a line, as the Collector does, or allow more memory."
         )
-    raise CommandError(cause)  # out here, where the traceback no longer holds the memory
+    # Raised outside `except`, so that the traceback no longer holds the memory.
+    raise CommandError(cause)
 
 
 def read_sources(args: argparse.Namespace, archive: Archive) -> list[str]:

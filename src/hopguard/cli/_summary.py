@@ -77,8 +77,8 @@ class Summary:
     violations: list[ViolationCount]
     spread: list[Spread]
     advice: Advice
-    would_add: list[Additions] | None  # None if no observed request says
-    would_add_unknown: int  # observed requests that don't
+    would_add: list[Additions] | None  # None if no observed request recorded this
+    would_add_unknown: int  # observed requests that didn't record it
     would_stop: WouldStop
     costs: list[Cost]
     separate: dict[str, int]  # runs that didn't join the request around them, by first agent
@@ -107,7 +107,7 @@ def is_healthy(chain: Chain) -> bool:
 
 
 def _last_agent_failed(chain: Chain) -> bool:
-    """The app may catch an agent's error inside the request, which then looks finished."""
+    """Whether the last agent raised. If the app caught the error, the request looks finished."""
     if chain.request and chain.request.handoffs_only:
         return False  # the last agent that has a span may not be the last that ran
     agents = [step for level, step in chain.outline if level == 0 and step.kind == "agent"]
@@ -125,7 +125,7 @@ def _is_harmless(step: Step, chain: Chain) -> bool:
 def repeats(chain: Chain) -> bool:
     """Whether control passed twice along one edge of one branch.
 
-    The label alone won't do: past an observed limit, it is on a single hand-back too.
+    The ping-pong label alone isn't enough: past an observed limit, a single hand-back gets it too.
     """
     seen = set()
     for step in chain.steps("handoff"):

@@ -12,10 +12,10 @@ from hopguard.telemetry._chains.chain import GUARD_ERRORS, Chain
 class ToolUse:
     agent: str  # empty for a call that no agent made
     tool: str
-    calls: int = 0  # with those that were blocked or failed
+    calls: int = 0  # including those that were blocked or failed
     requests: int = 0
     most_in_one_request: int = 0
-    blocked: int = 0  # by any rule; a call that was only observed is not
+    blocked: int = 0  # by any rule, but not if the rule was only observed
     failed: int = 0
 
 

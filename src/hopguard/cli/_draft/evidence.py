@@ -19,7 +19,7 @@ class Peak:
 
     @property
     def trace_id(self) -> str:
-        """Of the latest request that had the most."""
+        """The trace of the latest request that had the highest value."""
         return self._example[1]
 
     def add(self, value: int, seen: tuple[int, str]) -> None:

@@ -73,7 +73,7 @@ def _add_figures(needs: Needs, recording: Recording) -> None:
     figures["seconds"] = max(-int(-recording.seconds // 1), 0)
     if request.spent is None:
         return
-    # Runs that share a budget have each other's spending in their notes.
+    # Where runs share a budget, each run's notes include the others' spending.
     _, tool_calls, model_calls, tokens = recording.ending.used if recording.ending else [0] * 4
     figures["tool_calls"] = max(request.spent.tool_calls, tool_calls)
     figures["model_calls"] = max(request.spent.model_calls, model_calls)
@@ -85,7 +85,11 @@ def _add_figures(needs: Needs, recording: Recording) -> None:
 
 
 def _add_repeats(needs: Needs, recording: Recording) -> None:
-    """Identical calls count wherever they are, so no choice of `repeatable` can make them more."""
+    """Adds the repeats that the request needs.
+
+    Identical calls count even with others between them, so the figure is enough for any
+    `repeatable`.
+    """
     notes = [(one.step, one.note) for one in recording.steps if one.note]
     calls = Counter(
         (note.picker.agent if note.picker else step.agent, step.name, note.call)

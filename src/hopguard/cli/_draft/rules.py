@@ -56,14 +56,18 @@ class DraftRules:
 
 
 def draft_rules(evidence: Evidence, without: Needs | None = None) -> DraftRules:
-    """``without`` leaves one request out. The draft then has only the rules that bear on that."""
+    """Drafts the rules. With ``without``, leaves that request out, to test it against the rest.
+
+    Only the lists that bear on that request are drafted then.
+    """
     own, healthy = without or Needs(), evidence.healthy - (without is not None)
     limits: dict[Figure, int] = {}
     for figure, margin in MARGINS.items():
         peak, value = evidence.peaks[figure], own.figures.get(figure)
         most = peak.without(value)
         shown_by_all = peak.requests - (value is not None) == healthy
-        if shown_by_all and (most or figure not in ("model_calls", "tokens")):  # 0: not counted
+        # 0 means it wasn't counted.
+        if shown_by_all and (most or figure not in ("model_calls", "tokens")):
             limits[figure] = margin.apply(most)
     lists = {}
     for key in own.lists if without else evidence.has_list:

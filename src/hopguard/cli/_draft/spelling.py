@@ -13,7 +13,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Patterns:
-    """A policy reads a name as a glob, so an agent called * would stand for every agent."""
+    """Escapes names for a policy, which reads them as globs: an agent called * would match all."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = set(names)
@@ -25,13 +25,13 @@ class Patterns:
         return self._known[name]
 
     def _is_safe(self, name: str) -> bool:
-        """A role such as "Analyst [EU]" keeps its spelling, unless that matches another name."""
+        """Whether a name needs no escaping. "Analyst [EU]" doesn't, unless it matches another."""
         if not name.strip() or "*" in name or "?" in name:
             return False
         return not is_glob(name) or not any(matches(one, [name]) for one in self._names - {name})
 
     def _escaped(self, name: str) -> str:
-        """A pattern also matches a name that is spelt like it, so it must differ from them all."""
+        """Escape a name. A pattern also matches its own spelling, so it must equal no real name."""
         special = re.compile(r"[*?[]" if name.strip() else r"\s")
         for copies in count(1):
             pattern = special.sub("[" + r"\g<0>" * copies + "]", name)

@@ -17,9 +17,10 @@ from hopguard.cli._replay.recording import Recording
 @dataclass
 class Trial:
     surprises: int = 0  # healthy requests that a draft from all the others would refuse a step of
-    rules: Counter[str] = field(default_factory=Counter)  # the first that refused each of those
+    # How often each rule was the first to refuse one.
+    rules: Counter[str] = field(default_factory=Counter)
     partly_judged: int = 0
-    healthy_refused: int = 0  # by the draft itself
+    healthy_refused: int = 0  # healthy requests that the full draft refuses
     other_refused: int = 0
 
 

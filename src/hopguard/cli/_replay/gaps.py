@@ -48,7 +48,7 @@ def why_not(rule: Rule, has_arguments: bool, no_history: str) -> str:
 
 
 def lacking(recording: Recording) -> str:
-    """Say why the order and the repeats of its steps aren't all known, if they aren't."""
+    """Say why the recording doesn't show the full order and repeats of its steps, or ""."""
     if recording.handoffs_only:
         return _HANDOFFS_ONLY
     if recording.lost and not recording.outside:
@@ -59,7 +59,10 @@ def lacking(recording: Recording) -> str:
 
 
 def gaps_in(recording: Recording, policy: Policy, *, blocked: bool) -> Iterator[Gap]:
-    """For a request that nothing stopped. ``blocked`` says that a call that ran would not."""
+    """Yield the rules that can't be judged, for a request that the replay didn't stop.
+
+    ``blocked`` says that the policy blocks a call that ran in the recording.
+    """
     if recording.outside:
         return
     why = lacking(recording)
@@ -83,7 +86,10 @@ def gaps_in(recording: Recording, policy: Policy, *, blocked: bool) -> Iterator[
 
 
 def _repeats(recording: Recording, policy: Policy, why: str, blocked: bool) -> Iterator[Gap]:
-    """What happened no more often than its limit, whatever was said, can't have passed that."""
+    """Yield the limits on repeats that can't be judged.
+
+    A step that occurs no more often than its limit can't have broken it, whatever was said.
+    """
     most, rules = policy.limits.max_repeats, policy.tool_rules
     if rules.max_repeats is not None and not (why or recording.counted):
         yield Gap("max_tool_repeats", "too many calls never came to the gate for all to be noted")

@@ -1,4 +1,4 @@
-"""A ledger that is told of steps that have already happened. Every check is the live one's."""
+"""A ledger that is fed recorded steps. It runs the same checks as the live ledger."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SAID = "said"  # stands for a sender's words, of which the traces have only a c
 
 
 class _StillPurse(Purse):
-    """Its clock shows the recorded time."""
+    """A purse whose clock shows the recorded time."""
 
     elapsed = 0.0
 
@@ -50,7 +50,7 @@ class ReplayLedger(Ledger):
         return self.check_budget(None)
 
     def judge_by(self, constraints: ConstraintSet) -> None:
-        """Keep to these of the policy's constraints, since the traces can't decide the others."""
+        """Apply only these of the policy's constraints: the traces can't decide the others."""
         self.constraints = constraints
 
     def asked_by(self, turn: AgentTurn | None, model_turn: ModelTurn | None) -> None:
@@ -67,7 +67,7 @@ class ReplayLedger(Ledger):
         return turn, violations
 
     def find(self, path: list[str], hop: int, depth: int) -> AgentTurn:
-        """Stand in for an agent whose way here the spans don't show."""
+        """Make a stand-in turn for an agent, where the spans don't show how it got control."""
         node = self.retrace(path, 0)
         node.hop, node.depth = hop, depth
         return AgentTurn(node, CallPosition(self.root), self.constraints, Repeats(), NO_RULES)
@@ -102,7 +102,7 @@ class ReplayLedger(Ledger):
         return []
 
     def check_calls(self, model_calls: int, tool_calls: int) -> list[Violation]:
-        """The same for its calls: check the last of each kind."""
+        """Check the request's total calls against the budget, as its last call would have."""
         if self._purse is None:
             return []
         self._purse.spent, self._purse.elapsed = Usage(model_calls, tool_calls - 1), 0

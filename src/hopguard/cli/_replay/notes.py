@@ -13,10 +13,10 @@ _Count = Annotated[int, Field(ge=0, lt=2**63)]
 class CallPlace(BaseModel):
     """Where a call counts towards a loop."""
 
-    branch: tuple[int, ...] = ()  # its own first, and then those above it
-    turn: int = 0  # of the model; 0 if none is known
+    branch: tuple[int, ...] = ()  # the call's own branch first, and then its ancestors
+    turn: int = 0  # the model turn's number; 0 if none is known
     rank: int = 0  # its tool's place among those that the model turn asked for, from 1
-    agent: str = ""  # where no span says it
+    agent: str = ""  # set only if no span names the agent
     hop: _Count = 0
 
 
@@ -45,12 +45,12 @@ class StepNote(CallPlace):
     made: int | None = None
     passed: int | None = None
     ran: int | None = None
-    # At a second gate: the names by which the first knew the call, and those that it started.
+    # For a call at a second gate: `EarlierGate.names` and `EarlierGate.first_start`.
     again: tuple[tuple[str, ...], tuple[str, ...]] | None = None
     picker: CallPlace | None = None
-    tool: str = ""  # where no span says it
+    tool: str = ""  # set only if no span names the tool
     # Of a request.
-    spans: int = 0  # of its steps
+    spans: int = 0  # how many step spans it should have
     milliseconds: _Count = 0  # up to the last check of the budget
     carried: bool = False
     spanless: tuple[StepNote, ...] = ()

@@ -70,7 +70,7 @@ class _Playback:
         self._last_check = ending.milliseconds / 1000 if ending else 0
         self._result = Replayed([], set())
         self._over = False
-        self._blocked = 0  # calls that ran in the recording, and would not
+        self._blocked = 0  # calls that ran in the recording, but that this policy blocks
         self._turns: dict[RecordedStep, AgentTurn] = {}  # of each agent's span
         self._waiting: dict[tuple[int, str], deque[AgentTurn]] = defaultdict(deque)
         self._latest: dict[tuple[int, str, str], AgentTurn] = {}  # by hop, agent and path
@@ -185,7 +185,7 @@ class _Playback:
                 turn, place = picker, note.picker
         branch = self._branches[place.branch[0]] if place and place.branch else ledger.root.repeats
         activity = None if one.spanless else Activity("tool", turn)
-        # The number of the call stands for its arguments. With none, it is like no other call.
+        # A call's number stands for its arguments. A call with no number matches no other.
         same = note.call if note and note.call else object()
         ledger.asked_by(turn, self._model_turn(place, branch))
         earlier = gate.EarlierGate(*note.again) if note and note.again else None
@@ -253,7 +253,7 @@ class _Playback:
             self._take(ledger.check_calls(request.spent.model_calls, calls))
 
     def _turn_of(self, one: RecordedStep, agent: str, hop: int, path: str = "") -> AgentTurn:
-        """The turn whose span it is in, or else the latest of that agent at that hop."""
+        """Return the turn of the agent span around this step, or else that agent's latest."""
         if (inside := one.inside) in self._turns and inside.step.name == agent:
             return self._turns[inside]
         turn = self._latest.get((hop, agent, path)) or self._latest.get((hop, agent, ""))
@@ -273,7 +273,7 @@ class _Playback:
         return model_turn
 
     def _take(self, violations: Iterable[Violation], one: RecordedStep | None = None) -> None:
-        """After a stop or a new correction, the recording no longer says what would happen."""
+        """Keep the decisions. End the replay at a new stop or correction: the run would differ."""
         for found in violations:
             goes_on = found.outcome in ("blocked", "corrected")
             already = goes_on and one is not None and one.step.refused

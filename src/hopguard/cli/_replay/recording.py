@@ -28,7 +28,7 @@ class RecordedStep:
 
     @property
     def took_place(self) -> bool:
-        """A handoff may also have been vetoed by the app."""
+        """Whether the step happened: it reached the gate, and no rule or veto refused it."""
         vetoed = self.step.kind == "handoff" and self.step.failed
         return not (self.step.refused or vetoed or self.spanless)
 
@@ -66,7 +66,7 @@ class Recording:
         )
 
     def _forget_unsure_repeats(self, ending: StepNote) -> None:
-        """Two identical calls are no loop if one that was not noted may have come between them."""
+        """Ignore repeats where an unrecorded call may have come between, and broken the loop."""
         if self.handoffs_only or ending.left_out:
             last = 0 if self.handoffs_only else max((n.at for n in ending.spanless), default=0)
             for one in self.steps:

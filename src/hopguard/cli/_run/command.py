@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _variables(args: argparse.Namespace) -> dict[str, str]:
-    """Paths are made absolute, since a child may run in another folder."""
+    """Return the child's environment. Paths are absolute, as it may run in another folder."""
     ours = (watcher.POLICY, watcher.RECORD)
     variables = {name: value for name, value in os.environ.items() if name not in ours}
     variables[watcher.MODE] = _mode(args.policy, args.observe)
@@ -87,7 +87,7 @@ def _mode(policy: str | None, observe: bool) -> str:
 
 
 def _check_record(path: str) -> None:
-    """Naming the wrong file is an easy slip, and must not harm it."""
+    """Refuse a file that isn't a recording, so that a mistyped name harms nothing."""
     try:
         with open(path, "a+b") as file:
             if size := file.tell():
@@ -102,7 +102,7 @@ def _check_record(path: str) -> None:
 
 
 def _notes_in(folder: Path) -> Path:
-    """A server's workers may run as another user. Only those who are told its name can write."""
+    """Create the notes file. Any user who knows its name can write, as a server's workers must."""
     notes = folder / os.urandom(16).hex()
     notes.touch()
     notes.chmod(0o622)

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
 _SHELLS = ("sh", "bash", "dash", "zsh")
-_SKIPPING = "IES"  # the first two ignore PYTHONPATH, and the last skips `site`
+_SKIPPING = "IES"  # -I and -E ignore PYTHONPATH, and -S skips `site`
 
 
 def skipping_flag(command: Sequence[str]) -> str | None:
