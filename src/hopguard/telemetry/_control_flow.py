@@ -32,5 +32,5 @@ def is_control_flow(error: BaseException) -> bool:
 
 
 def is_failure(error: BaseException | None) -> bool:
-    """As in OpenTelemetry itself, cancellation and the like are not failures either."""
+    """Whether an error is a failure. Control flow isn't, nor is cancellation (as in OTel)."""
     return isinstance(error, Exception) and not is_control_flow(error)

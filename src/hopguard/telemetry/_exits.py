@@ -22,7 +22,7 @@ def watch_exits() -> None:
 
 
 def _hook_celery(signals: Any) -> None:
-    """A pool's child leaves through ``os._exit``."""
+    """Flush when a pool's child exits, which it does through ``os._exit``."""
     signals.worker_process_shutdown.connect(_child_exits)
 
 
@@ -31,9 +31,10 @@ def _child_exits(**_: Any) -> None:
 
 
 def _hook_uvicorn(server: Any) -> None:
-    """After a graceful stop, uvicorn raises SIGTERM again, also as gunicorn's worker.
+    """Flush at shutdown. After a graceful stop, uvicorn kills itself by raising SIGTERM again.
 
-    Its only hook is the lifespan, which belongs to the app and may be turned off.
+    It does so as gunicorn's worker too. Its only hook is the lifespan, which belongs to the app and
+    may be turned off.
     """
     wrapt.wrap_function_wrapper(server, "Server.shutdown", _shut_down)
 

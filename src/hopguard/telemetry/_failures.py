@@ -18,7 +18,7 @@ def captures_content() -> bool:
 
 @functools.cache
 def _captures(value: str) -> bool:
-    """To older instrumentation "true" means log events, so it is no consent to text in spans."""
+    """Whether the setting allows text in spans. "true" doesn't: it used to mean log events."""
     mode = value.strip().upper()
     if mode in ("SPAN_ONLY", "SPAN_AND_EVENT"):
         return True
@@ -32,7 +32,7 @@ def _captures(value: str) -> bool:
 
 
 def log_failure(what: str, error: BaseException) -> None:
-    """Log where it failed. Its message may quote the user, so that is content."""
+    """Log where it failed. The message may quote the user, so log it only if content is on."""
     if captures_content():
         logger.error("%s failed", what, exc_info=error)
     else:

@@ -17,7 +17,8 @@ from hopguard.telemetry._proxies import behind
 
 EXIT_WAIT = 10.0  # seconds that an exit waits for the collector
 _GATHER = 0.1  # before the first flush, so that the spans around a violation's can end
-# After each flush. A flush sends all of the app's metrics, so a steady stream is slowed down.
+# The pause after each flush. A flush sends all of the app's metrics, so the pause grows while
+# violations keep coming.
 _FIRST_REST, _LONGEST_REST = 1.0, 5.0
 
 
@@ -56,7 +57,7 @@ _lock = threading.RLock()  # a finalizer may end a span while this thread holds 
 def flush_soon(provider: object) -> None:
     """Have a tracer or meter provider export what it holds. Returns at once."""
     try:
-        # logfire's proxy flushes under the lock that its get_tracer takes, in a request.
+        # Go behind logfire's proxy: it flushes under a lock that a request's get_tracer needs.
         for destination in _destinations(behind(provider)):
             with _lock:
                 if flusher := _flushers.get(id(destination)):
@@ -104,7 +105,7 @@ def _destinations(provider: object) -> list[Any]:
 
 @functools.cache
 def _finish_at_exit(pid: int) -> None:
-    """Unlike atexit, this also runs in a worker that multiprocessing has forked."""
+    """Call `finish` at exit. Unlike atexit, this also works in a multiprocessing worker."""
     from multiprocessing.util import Finalize
 
     Finalize(None, finish, exitpriority=0)

@@ -18,7 +18,7 @@ from hopguard.telemetry._flushing import flush_soon
 
 
 class SpanHandle:
-    """An open span. One that a framework lent is written on, but is the framework's to end."""
+    """An open span. If a framework lent it to us, we write on it, and the framework ends it."""
 
     span: Span
     context: Context  # for its children; a handoff has none

@@ -11,7 +11,8 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from hopguard.telemetry import _names as names
 from hopguard.telemetry._failures import log_failure
 
-# Another library's span may hold a prompt or a URL. These are the ones that a guard writes there.
+# Another library's span may hold a prompt or a URL. On a span lent to a guard, only these
+# attributes and hopguard.* are recorded.
 _OURS_ON_A_LENT_SPAN = (
     *(names.OPERATION, names.WORKFLOW_NAME, names.AGENT_NAME, names.TOOL_NAME),
     *(names.CONVERSATION_ID, names.ERROR_TYPE),

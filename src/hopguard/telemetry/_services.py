@@ -46,7 +46,8 @@ def _owner(span: ReadableSpan) -> str | None:
         return None
     if names.VIOLATION in attributes:
         # An alert's link searches the app's service. It finds a refused handoff through the
-        # workflow span, but that names one rule only, so other violations have to stay there.
+        # workflow span. That span names only one rule, so other violations stay in the app's
+        # service.
         refused = is_handoff and attributes.get(names.MODE) == "enforce"
         agent = attributes.get(names.SENDER) if refused else None
     elif is_handoff and span.name.endswith(f"-> {names.UNKNOWN}"):

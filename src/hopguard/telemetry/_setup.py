@@ -109,5 +109,5 @@ def service_resource(service_name: str) -> Resource:
 
 
 def one_process(resource: Resource) -> Resource:
-    """Older SDKs give no instance ID, and without one workers overwrite each other's metrics."""
+    """Add an instance ID, which older SDKs lack, or workers overwrite each other's metrics."""
     return Resource({SERVICE_INSTANCE_ID: str(uuid.uuid4())}).merge(resource)

@@ -84,7 +84,7 @@ class RequestRecorder:
         self._unknown: set[str] = set()
         self._ping_pong = self._paused = False
         self._blocked: set[str | None] = set()
-        self._on_workflow: Violation | None = None  # one that no other span shows
+        self._on_workflow: Violation | None = None  # a violation that no other span shows
         # A handoff's span goes under its sender's, even if the sender has ended by then.
         self._parents: WeakKeyDictionary[AgentTurn, Context] = WeakKeyDictionary()
         self._provider = override or providers.tracers
@@ -133,7 +133,7 @@ class RequestRecorder:
             self.workflow.set(names.SEPARATE, True)
 
     def mark_paused(self, paused: bool = True) -> None:
-        """A framework's run waits for a person, and raises nothing. ``False``: it has resumed."""
+        """Mark a run that waits for a person without raising. Pass ``False`` when it resumes."""
         self._paused = paused
 
     def close(self, error: BaseException | None, answered: bool = False) -> None:
@@ -174,7 +174,8 @@ class RequestRecorder:
         if not turn.known:
             self._unknown.add(turn.agent)
         elif self._unknown:
-            self._unknown.discard(turn.agent)  # some other agent had no way to hand to it
+            # It does exist: an earlier sender just couldn't reach it.
+            self._unknown.discard(turn.agent)
         if self.tracer is None:
             return None
         self._ledger.note_turn(turn)
@@ -211,7 +212,8 @@ class RequestRecorder:
         if not hop.known and receiver != sender:
             self._unknown.add(receiver)
         elif hop.known and self._unknown:
-            self._unknown.discard(receiver)  # some other agent had no way to hand to it
+            # It does exist: an earlier sender just couldn't reach it.
+            self._unknown.discard(receiver)
         if self.tracer is None:
             return None
         sender, parent = self._label(sender), self._parents.get(hop.sender)
@@ -257,7 +259,8 @@ class RequestRecorder:
         if turn is not None:
             attributes[names.AGENT_NAME] = turn.agent if turn.known else names.UNKNOWN
         if not self._every_step and parent is not None:
-            parent = set_span_in_context(innermost_span(parent), parent)  # their span of this call
+            # The other tracer's span for this call.
+            parent = set_span_in_context(innermost_span(parent), parent)
         return self._step(f"{names.EXECUTE_TOOL} {tool}", attributes, parent, lent)
 
     def tool_ending(
@@ -306,7 +309,7 @@ class RequestRecorder:
         return self._provider or trace.get_tracer_provider()
 
     def _borrows(self) -> bool:
-        """A framework's spans go to the global provider, so they won't do for any other."""
+        """Whether a framework's spans can be reused: they only go to the global provider."""
         return self._provider in (None, trace.get_tracer_provider())
 
     def _label(self, agent: str | None) -> str:
@@ -315,7 +318,7 @@ class RequestRecorder:
         return names.UNKNOWN if agent in self._unknown else agent
 
     def _tool_label(self, violation: Violation) -> str:
-        """Only a tool that has come to the gate is known to exist. A model may make up others."""
+        """Return the tool's name if it is known to exist, since a model may make names up."""
         tool = violation.tool
         if isinstance(violation, ToolBlocked):
             self._blocked.add(tool)

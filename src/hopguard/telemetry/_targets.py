@@ -27,7 +27,7 @@ _PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 _OTLP = dict.fromkeys(_PROTOCOLS.values(), "otlp")
 # The extra that installs each entry point.
 _EXTRAS = {"traces": {**_OTLP, "zipkin_json": "zipkin"}, "metrics": _OTLP}
-_PUSH_INTERVAL_MS = 5_000  # The SDK's own minute would hold a page back for as long.
+_PUSH_INTERVAL_MS = 5_000  # the SDK's default would delay an alert by a minute
 
 
 def setting(variable: str) -> str:
@@ -62,7 +62,7 @@ def metric_reader(name: str, service: str) -> MetricReader:
 
 
 def sampler() -> Sampler | None:
-    """Return a sampler from another package. The provider reads the SDK's own for itself."""
+    """Return the sampler if another package provides it. The SDK picks its own by itself."""
     point = _find("opentelemetry_traces_sampler", setting("OTEL_TRACES_SAMPLER"))
     if point is None or point.module.startswith("opentelemetry.sdk.trace."):
         return None
@@ -93,7 +93,7 @@ def _find(group: str, name: str) -> EntryPoint | None:
 
 
 def _otlp(signal: Signal) -> str:
-    """The entry point "otlp" is always gRPC, so the protocol picks one of the other two."""
+    """Pick the OTLP entry point by protocol, since the one called "otlp" is always gRPC."""
     variable = f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL"
     if not setting(variable):
         variable = "OTEL_EXPORTER_OTLP_PROTOCOL"

@@ -84,7 +84,7 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """A span from any source. Someone else's has no `step`: it only links ours together."""
+    """A span from any source. Another library's has no `step`, and only links ours together."""
 
     trace_id: str
     span_id: str
@@ -129,7 +129,7 @@ class Chain:
 
     @property
     def violations(self) -> list[Step]:
-        """The steps that broke a rule, and the request for a rule or a stop that none shows."""
+        """The steps that broke a rule, plus the request if it has a violation that none shows."""
         found = [step for _, step in self.outline if step.violation]
         if (request := self.request) and request.violation:
             shown = {step.outcome for step in found if step.violation == request.violation}
@@ -168,7 +168,8 @@ def read_step(scope: str, attributes: Mapping[str, object], failed: bool) -> Ste
 
     Raises ValueError for a count that is not a number.
     """
-    known = _KINDS.get(str(attributes.get(names.OPERATION)))  # a collector may rewrite its name
+    # Not the span's name, which a collector may rewrite.
+    known = _KINDS.get(str(attributes.get(names.OPERATION)))
     # A span that a framework lent to its adapter has that framework's scope, and our attributes.
     if known is None or (scope != SCOPE and not any(k.startswith("hopguard.") for k in attributes)):
         return None

@@ -29,9 +29,10 @@ def read_span(span: ReadableSpan) -> Span:
 
 
 class Collector:
-    """Holds steps until their request ends: at most `max_spans`, and as many links between them.
+    """Holds up to `max_spans` steps until their request ends, and as many links.
 
-    Links are kept apart so that an app's other traffic never pushes out a slow request's steps.
+    A link is any other span that may connect two steps. Links have their own limit, so that an
+    app's other traffic never pushes out a slow request's steps.
     """
 
     def __init__(self, max_spans: int) -> None:

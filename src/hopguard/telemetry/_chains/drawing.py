@@ -158,7 +158,8 @@ def _describe(step: Step) -> Iterator[Text]:
             yield shown(_APPROVALS.get(step.approval, step.approval), style)
     if step.violation:
         yield _verdict(step)
-    elif step.failed and step.error not in GUARD_ERRORS:  # that is drawn where it was raised
+    # A violation is drawn only where it was raised.
+    elif step.failed and step.error not in GUARD_ERRORS:
         yield shown(f"raised {step.error}" if step.error else "failed", "red")
     if step.ping_pong and step.kind == "handoff" and step.violation != "ping_pong":
         yield Text("possible ping-pong", "yellow")

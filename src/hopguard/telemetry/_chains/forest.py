@@ -90,7 +90,7 @@ class Forest:
             if above is None or (above.step and guard in ("", above.step.guard)):
                 self._nearest[key, guard] = above
                 break
-            self._nearest[key, guard] = None  # so that a file whose parents form a ring ends here
+            self._nearest[key, guard] = None  # stops the loop if a bad file's parents form a cycle
             passed.append(key)
             key = above.trace_id, above.parent_id
         found = self._nearest[key, guard]
