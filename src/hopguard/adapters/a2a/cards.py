@@ -14,7 +14,7 @@ from hopguard.adapters import PatchedCall, marks_of, warn_once
 
 
 def attach(card: AgentCard, guard: Guard) -> None:
-    """The extension is never required, so a caller without hopguard can still use the agent."""
+    """Add the extension as optional, so a caller without hopguard can still use the agent."""
     if find_extension_by_uri(card, A2A_EXTENSION) or not has_keys(guard._config):
         return
     if card.signatures:

@@ -108,7 +108,7 @@ class _A2aCaller:
         return arelay(events, each=take)
 
     def _take(self, metadata: Any, sent: OutgoingTask | None = None) -> None:
-        """Take our keys out of a response, and raise the violation that they tell of.
+        """Remove hopguard's keys from a response, and raise any violation that they report.
 
         ``sent`` is the call that this is the direct response to. A poll has none.
         """

@@ -15,7 +15,7 @@ from hopguard.adapters.a2a.spec import ADAPTER
 
 
 def envelope_in(context: RequestContext) -> str | None:
-    """A value that is no string comes back as an empty one, which opens nothing."""
+    """Return the call's envelope, if any. One that isn't a string becomes "", and is rejected."""
     metadata = context.metadata
     if ENVELOPE not in metadata:
         return None

@@ -39,7 +39,7 @@ class TaskEvents(EventQueue):
     incoming: IncomingTask | None = None
     request: OpenRequest | None = None
     turn: AgentTurn | None = None
-    """The executor's own, once it has started as an agent."""
+    """The executor's turn, once it has started as an agent."""
     answer: LastAnswer | None = None
     on_pause: Callable[[], None] | None = None
     """Called before a caller can learn that the task waits for its next message."""
@@ -55,7 +55,7 @@ class TaskEvents(EventQueue):
         self._refused = False
 
     def __getattr__(self, name: str) -> Any:
-        """The SDK's older queue has more methods, which an executor may still call."""
+        """Pass on the extra methods of the SDK's older queue, which an executor may still call."""
         return getattr(vars(self).get("_queue"), name)
 
     async def enqueue_event(self, event: Event) -> None:
@@ -65,7 +65,7 @@ class TaskEvents(EventQueue):
             await self._queue.enqueue_event(self.prepared(event))
 
     def prepared(self, event: Event, raised: Violation | None = None) -> Event:
-        """Return the event as it is to be published: with a reply, and with nothing restored."""
+        """Return the event to publish: with our reply, and without the words that we restored."""
         if isinstance(event, TaskArtifactUpdateEvent):
             return event
         event = copy.deepcopy(event)
@@ -96,7 +96,7 @@ class TaskEvents(EventQueue):
         await self._queue.enqueue_event(task)
 
     async def refuse(self, violation: Violation) -> None:
-        """End the task. The summary has nothing that a user wrote, and the rest is sealed."""
+        """End the task, showing only the summary, which has no user text. The rest is sealed."""
         if self._is_over:
             return
         self._refused = True
@@ -117,7 +117,7 @@ class TaskEvents(EventQueue):
             await self._publish_reply(self._status)
 
     async def failure(self, error: Exception) -> Exception:
-        """Return the error to raise for an executor's own. The SDK then fails the task."""
+        """Return what to raise for the executor's own error. The SDK then fails the task."""
         if self.incoming is None:
             return error
         if self._status is not None and not self._is_over:  # for a caller that polls
@@ -131,8 +131,8 @@ class TaskEvents(EventQueue):
     def _stop_behind(self, event: Event) -> Violation | None:
         if self.request is not None and self.request.ledger.tripped:
             return self.request.ledger.tripped
-        # A blocked tool trips nothing, and an executor may open a request of its own. It then
-        # publishes a failure while it handles the error.
+        # Neither a blocked tool nor a request that the executor opened itself trips this ledger. So
+        # if the executor publishes a failure, look at the exception that it is handling.
         status = event.status if isinstance(event, (Task, TaskStatusUpdateEvent)) else None
         failed = status is not None and status.state == TaskState.TASK_STATE_FAILED
         return violation_in(sys.exc_info()[1]) if failed else None

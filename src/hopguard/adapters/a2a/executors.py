@@ -72,7 +72,8 @@ class _A2aServer:
                 raise await events.failure(error)  # noqa: B904 - it is the error, or has it as cause
             await events.refuse(violation)
         else:
-            stop = events.request and events.request.ledger.tripped  # if there is a last answer
+            # A stop that ended in a last answer.
+            stop = events.request and events.request.ledger.tripped
             await (events.refuse(stop) if stop else events.finish())
         finally:
             self._running.pop(context.task_id, None)
@@ -146,7 +147,7 @@ class _ExecutorCall(AgentCall):
 
 
 class _CancelEvents(EventQueue):
-    """Gives the status that cancels a running task the reply for the work done so far."""
+    """The queue for a cancellation. It adds the reply for the running task's work so far."""
 
     def __init__(self, queue: EventQueue, running: TaskEvents) -> None:
         self._queue = queue

@@ -12,7 +12,7 @@ from hopguard._runtime.pauses import PausedAgent
 from hopguard._runtime.request import OpenRequest
 from hopguard.core.turns import AgentTurn, CallPosition
 
-_ANY_WORDS = ""  # the task alone names its pause, since each message to it has other words
+_ANY_WORDS = ""  # a pause is keyed by its task alone, since each message has different words
 
 
 def keep(request: OpenRequest, context: RequestContext, turn: AgentTurn) -> None:
@@ -29,7 +29,7 @@ def resume(scope: Scope, context: RequestContext) -> None:
             "the counts and constraints that came with this message. To keep its own, give every "
             "process the same Guard(keys=[...], store=redis.Redis(...))."
         )
-    elif not request.sticky:  # no envelope says where it stands, so it stands where it paused
+    elif not request.sticky:  # there is no envelope, so go on from where the task paused
         branch.move(pause.agents[0].turn(request.ledger, CallPosition(branch)))
 
 
