@@ -43,7 +43,7 @@ def _session_of(client: Client | ClientSession) -> ClientSession | None:
 
 class _PlainExit:
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> Any:
-        """Let a violation out as it is. The client's task groups would wrap it in groups."""
+        """Exit without showing a violation to the client's task groups, which would wrap it."""
         leaving = (None, None, None) if violation_in(error) else (kind, error, trace)
         return await super().__aexit__(*leaving)  # type: ignore[misc]
 
@@ -105,7 +105,8 @@ class _SentToolCall:
         if not meta:
             del result["_meta"]
         if refusal is not None and failed:
-            # The server's own text is for any caller, so it leaves out a constraint's description.
+            # Use our fuller text. The server's is for any caller, so it omits a constraint's
+            # description.
             result["content"] = text_content(result_for(refusal))
         return result
 
@@ -115,7 +116,7 @@ class _SentToolCall:
             self._take(data)
 
     def _take(self, meta: Message) -> Violation | None:
-        """Take our keys out of ``meta``. Returns a refusal that leaves the request running."""
+        """Remove our keys from ``meta``. Return a refusal that doesn't stop the request, if any."""
         reply, cause = meta.pop(calls.REPLY, None), meta.pop(calls.REJECTED, None)
         request = self._task.request
         hops = request.ledger.total

@@ -1,4 +1,4 @@
-"""Puts a tool call that comes to a server in the request of its envelope, and makes the reply."""
+"""An MCP server's door: runs a tool call in its envelope's request, and makes the reply."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ class Visit:
     """What the door and the gate tell each other of a call that has an envelope."""
 
     request: OpenRequest
-    earlier: EarlierGate | None  # for the first gate that the call comes to
-    refusal: Violation | None = None  # the one that the result tells of
+    earlier: EarlierGate | None  # what the caller's gate decided; only our first gate uses it
+    refusal: Violation | None = None  # the violation that the error result reports
 
 
 VISIT: ContextVar[Visit | None] = ContextVar("hopguard.mcp.visit", default=None)
@@ -72,9 +72,10 @@ class McpDoor:
 
     @contextmanager
     def _no_envelope(self) -> Iterator[None]:
-        """The SDK runs a handler in its sender's context, so a request that is open is this call's.
+        """Run a call with no envelope in the open request, if any, but never in an ended one.
 
-        It may have come in a header. One that has ended is left over from another call.
+        The SDK runs a handler in its sender's context, so an open request is this call's. It may
+        have come in an HTTP header. An ended request is left over from another call.
         """
         entered = None if open_scope(self.config) else enter(scopes_without(self.config), None)
         try:
@@ -85,7 +86,8 @@ class McpDoor:
 
     def _reply(self, incoming: IncomingTask, raised: Violation | None) -> dict[str, str]:
         ledger = incoming.ledger
-        # A reply has the counts of the last agent's thread, which may have started before ours.
+        # A reply carries the counts of the last agent's thread, which may have started before ours.
+        # So copy our counts into those.
         counts = ledger.ending().repeats.calls
         for call, count in ledger.root.repeats.calls.said().items():
             counts.raise_to(call, count)
@@ -95,5 +97,5 @@ class McpDoor:
 
 
 def explain(violation: Violation) -> str:
-    """Return a text for any caller. It holds nothing that a user wrote."""
+    """Return a violation's text that is safe for any caller: it has nothing that a user wrote."""
     return result_for(violation) if violation.outcome == "corrected" else violation.summary

@@ -119,7 +119,10 @@ class _GuardedFastMcp(Middleware):
 
 
 async def _past_cache(cached: Any, context: MiddlewareContext[Any], call_next: Any) -> Any:
-    """A cache's key has neither the constraints of an envelope, nor its user's words."""
+    """Bypass the cache for a call that has an envelope.
+
+    A cache's key holds neither the envelope's constraints nor its user's words.
+    """
     return await (call_next(context) if VISIT.get() else cached(context, call_next))
 
 
@@ -134,7 +137,7 @@ async def _as_result(name: str, proceed: Proceed) -> Any:
 
 
 def _with_meta(result: Any, ours: dict[str, str]) -> Any:
-    """Return a copy, since a tool or a cache may give one result to many callers."""
+    """Return a copy with our keys added: a tool or a cache may share one result among callers."""
     if isinstance(result, InputRequiredToolResult):
         return InputRequiredToolResult(_with_meta(result.input_required, ours))
     return result.model_copy(update={"meta": {**(getattr(result, "meta", None) or {}), **ours}})
@@ -160,7 +163,7 @@ async def _describe(
 
 
 async def _lineage(tool: Tool) -> list[Tool]:
-    """Return a tool, and those that it renames. A rule on any of them means this call."""
+    """Return a tool and the tools that it wraps. A rule on any of them applies to this call."""
     inner: Tool | None = None
     if isinstance(tool, TransformedTool):
         inner = tool.parent_tool

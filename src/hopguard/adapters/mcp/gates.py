@@ -29,7 +29,7 @@ T = TypeVar("T")
 class ServedTool(NamedTuple):
     """A call, as the server is about to run it."""
 
-    names: tuple[str, ...]  # the one that it was called by, and others by which a rule may mean it
+    names: tuple[str, ...]  # the name that it was called by, and then others that a rule may use
     arguments: dict[str, Any]
     schema: dict[str, Any] | None  # None if the server lists no such tool
 
@@ -39,7 +39,10 @@ class ServedTool(NamedTuple):
 
 @dataclass
 class _PassedCall:
-    """FastMCP takes one call through a server twice, and then through each that is mounted."""
+    """A call that has passed the gate, so that its later stages don't count it again.
+
+    FastMCP takes one call through a server twice, and then through each mounted server.
+    """
 
     gated: GatedCall
     tool: ServedTool
@@ -60,7 +63,7 @@ def decorated_names(fn: Any) -> tuple[str, ...]:
 
 
 class McpGate:
-    """``refusal`` makes the exception by which the server sends an error result."""
+    """Gates a server's tools. ``refusal`` builds the exception that sends an error result."""
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class McpGate:
         self._succeeded = succeeded
 
     async def run(self, stage: object, tool: ServedTool, proceed: Callable[[], Awaitable[T]]) -> T:
-        """Run a call if it may. ``stage`` stands for the place in a server that it has come to."""
+        """Run a call if the rules allow. ``stage`` identifies the point that it has reached."""
         try:
             with self._in_request() as scope:
                 return await self._pass(scope, stage, tool, proceed)
@@ -150,7 +153,8 @@ class McpGate:
             return
         entry = RequestEntry(self._config, "", join=False)
         entry.begin()
-        # Not at home, so that a run which the tool starts with a text keeps that as its words.
+        # With home=False, a run that the tool starts with a text opens its own request for those
+        # words.
         scope = Scope(entry.request, entry.branch, owner(), home=False)
         entered, failure = enter({**entry.scopes, self._config: scope}, entry.trace_context), None
         try:
@@ -164,7 +168,7 @@ class McpGate:
 
 
 def _for_arguments(earlier: EarlierGate, tool: ServedTool) -> EarlierGate:
-    """An approval holds only for the arguments that the approver saw."""
+    """Drop the earlier gate's approvals if the arguments differ from what the approver saw."""
     with suppress(Undecidable):
         if not earlier.approved or earlier.args in (tool.arguments, tool.read()):
             return earlier

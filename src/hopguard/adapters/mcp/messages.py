@@ -18,7 +18,7 @@ def continues(params: Message) -> bool:
 
 
 def envelope_in(meta: object) -> Any:
-    """Return ``None`` only if there is none. One that has been blanked is a bad one."""
+    """Return the envelope, or ``None`` if the key is absent. A blank one is rejected later."""
     return (meta[ENVELOPE] or "") if isinstance(meta, dict) and ENVELOPE in meta else None
 
 

@@ -73,7 +73,8 @@ async def _describe(server: MCPServer, name: str, arguments: dict[str, Any]) -> 
     if (tool := server._tool_manager.get_tool(name)) is not None:
         parsed = tool.fn_metadata.pre_parse_json(arguments)
         return ServedTool((name, *decorated_names(tool.fn)), parsed, validated(tool.parameters))
-    listed = {one.name: one.input_schema for one in await server.list_tools()}  # by a subclass
+    # A subclass may list tools of its own.
+    listed = {one.name: one.input_schema for one in await server.list_tools()}
     return ServedTool((name,), arguments, listed.get(name))
 
 
