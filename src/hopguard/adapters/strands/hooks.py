@@ -17,7 +17,7 @@ from hopguard.adapters.strands.spec import ADAPTER
 from hopguard.adapters.strands.tools import guard_tool, report_failures
 from hopguard.adapters.strands.visits import FRAMES, StrandsVisit, current_visit
 
-# By an agent's hooks, which its copies share just as they share its middleware.
+# Both are keyed by an agent's hook registry, which its copies share along with its middleware.
 _ours_is_last: WeakSet[hooks.HookRegistry] = WeakSet()
 _latest: WeakKeyDictionary[hooks.HookRegistry, object] = WeakKeyDictionary()
 
@@ -28,7 +28,7 @@ def add_middleware(call: PatchedCall) -> Any:
 
 
 def _add_ours(agent: Agent) -> None:
-    """Middleware can't be taken off, so ours is added again, and the older one stands aside."""
+    """Add our middleware last. It can't be removed, so an older copy just passes calls on."""
 
     def unless_replaced(mine: object, context: Any, proceed: Any) -> Any:
         is_latest = _latest.get(context.agent.hooks) is mine
@@ -65,7 +65,7 @@ async def _around_hooks(call: PatchedCall, event: Any, visit: StrandsVisit) -> A
         agent.end(sys.exc_info()[1])  # Strands ends its span before the error reaches us
     elif isinstance(event, hooks.AfterToolsEvent):
         report_failures(visit, agent, event.message)
-    elif isinstance(event, hooks.MessageAddedEvent):  # it is stored, so nothing is added to it
+    elif isinstance(event, hooks.MessageAddedEvent):  # this message is stored, so add nothing to it
         shown = agent.before_hooks([event.message], BEDROCK)
         result = await call.proceed()
         shown.finish([event.message])

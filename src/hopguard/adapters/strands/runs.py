@@ -91,7 +91,7 @@ def within(visit: StrandsVisit, body: Callable[..., Any], *args: Any) -> Any:
 
 
 def _visit_for(call: PatchedCall) -> StrandsVisit | None:
-    """``None`` if there is no guard, or if making the visit falls to another of the methods."""
+    """Start a visit, unless there is no guard or another of the app's methods handles that."""
     app = call.instance
     if (visit := current_visit(app)) and not visit.streams:
         return None

@@ -28,7 +28,7 @@ class StrandsGatedTool(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     @property
     def stream(self) -> Any:
-        """Strands reads its signature, to see what the tool may be passed."""
+        """The gated stream, with the tool's signature: Strands reads it to see what to pass."""
         return functools.wraps(self.__wrapped__.stream)(self._self_gate)
 
 
@@ -126,7 +126,10 @@ async def _admit(visit: StrandsVisit, tool: Any, use: Any, span: Span | None) ->
 
 
 def _check_handoff(agent: AgentRun, team: StrandsVisit, given: Any) -> None:
-    """A Swarm makes only an agent's last handoff, so that is counted as its receiver starts."""
+    """Check a Swarm handoff now, and count it when its receiver starts.
+
+    A Swarm makes only the last handoff that an agent asks for.
+    """
     fields = given if isinstance(given, dict) else {}
     receiver, task, context = (fields.get(key) for key in ("agent_name", "message", "context"))
     valid = receiver and isinstance(receiver, str) and isinstance(task, str)
@@ -135,7 +138,7 @@ def _check_handoff(agent: AgentRun, team: StrandsVisit, given: Any) -> None:
         agent.failed_call("handoff_to_agent", given)
     if valid:
         asked: Any = {"task": task, "context": context}
-        # A Swarm lets an agent hand to itself, so that is refused only as a correction.
+        # A Swarm lets an agent hand off to itself, so refuse that only if it can be corrected.
         reachable = [n for n in team.app.nodes if n != agent.name or not agent.run.can_correct]
         if receiver not in reachable:
             return agent.hand_off(str(receiver), reachable=reachable, picked=True, **asked)

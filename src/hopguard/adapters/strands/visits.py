@@ -23,13 +23,13 @@ class StrandsVisit:
     parent: StrandsVisit | StrandsCall | None  # None for the one that opened the run
     prompt: list[Any]  # as messages
     task: str = ""
-    streams: bool = False  # it has reached `stream_async`, in which each way to run an app ends
+    streams: bool = False  # true once in `stream_async`, which every way of running an app calls
     agent: AgentRun | None = None  # an agent's own, or the last of a team's to finish
     shown: HookPass | None = None  # what the app's middleware has been given for this model call
     ungated: dict[str, Any] = field(default_factory=dict)  # the model's calls, until they run
-    asked: dict[str, Any] | None = None  # in a Swarm, the handoff that is to be made next
+    asked: dict[str, Any] | None = None  # in a Swarm, the handoff that will be made next
     done: dict[str, AgentRun] = field(default_factory=dict)  # a team's nodes, latest last
-    error: BaseException | None = None  # of an agent under it, which Strands has swallowed
+    error: BaseException | None = None  # raised by an agent under it, and swallowed by Strands
     waits: bool = False  # one of a team's agents has paused
 
     @property
@@ -79,7 +79,7 @@ class StrandsVisit:
         if isinstance(parent, StrandsCall):
             under, receivers = parent.tool or parent.visit.agent, parent.visit.receivers()
             return {"under": under, "picked": True, "receivers": receivers}
-        if team is None:  # it is the first, or a hook has run it
+        if team is None:  # the run's first agent, or one that a hook has run
             return {"under": parent and parent.agent, "picked": False}
         before, fixed = team.agent, not isinstance(team.app, Swarm)
         if fixed and (node := self.node):
@@ -89,7 +89,7 @@ class StrandsVisit:
         if before is None:
             return team._place(name)
         asked, team.asked = team.asked, None
-        # The guard takes an agent that follows itself for one turn, unless it hands off.
+        # The guard counts no hop when an agent follows itself, unless we report a handoff.
         if asked or (before.name == name and self.node in team.done):
             before.hand_off(name, reachable=[name], **asked or {})
         return {"after": before, "fixed": fixed}
@@ -104,7 +104,7 @@ class StrandsVisit:
 
 @dataclass(eq=False)
 class StrandsCall:
-    """Where a tool's body stands. A tool that only hands off has no ``tool``."""
+    """The frame inside a tool's body. ``tool`` is ``None`` for a tool that only hands off."""
 
     visit: StrandsVisit
     name: str
@@ -120,6 +120,6 @@ def answer(text: str) -> Any:
 
 
 def current_visit(app: Any = None) -> StrandsVisit | None:
-    """Return the visit that this code is in, provided that it is one of ``app``, if given."""
+    """Return the visit that this code is in. With ``app``, only a visit of that app."""
     frame = FRAMES.get()
     return frame.visit if frame and (app is None or frame.visit.app is app) else None

@@ -10,7 +10,8 @@ from strands.hooks import BeforeMultiAgentInvocationEvent
 
 from hopguard.adapters import user_turns
 
-_DIRECT_CALL = " direct tool call.\nInput parameters: "  # Strands records one as a user's turn
+# Strands records a direct call as a user's turn.
+_DIRECT_CALL = " direct tool call.\nInput parameters: "
 
 
 def read_prompt(prompt: Any) -> tuple[list[Any], list[str]]:
@@ -34,7 +35,7 @@ def turns_in(messages: list[Any]) -> list[str]:
 
 
 def pause_key(app: Any, pause: str) -> tuple[str, Any]:
-    """Some kinds of interrupt have one ID in every conversation."""
+    """Key a pause by its conversation too: some interrupts have the same ID in all of them."""
     if isinstance(app, Agent):
         return pause, app.messages[-1].get("tracking_id") if app.messages else None
     return pause, getattr(app.session_manager, "session_id", None)
@@ -47,7 +48,7 @@ def awaits_its_session(app: Any, prompt: Any) -> bool:
 
 
 async def load_session(team: Any) -> None:
-    """A SnapshotSessionManager loads in this hook, and only once, so it can be run early."""
+    """Load a team's session early. A SnapshotSessionManager loads in this hook, and only once."""
     event = BeforeMultiAgentInvocationEvent(team)
     for hook in team.hooks.get_callbacks_for(event):
         is_its_own = getattr(hook, "__self__", None) is team.session_manager
