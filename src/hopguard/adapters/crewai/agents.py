@@ -33,7 +33,7 @@ from hopguard.adapters.crewai.tools import gating
 
 
 def report_abort(call: PatchedCall, _: object) -> Any:
-    """CrewAI leaves an aborted agent's event open, and fails once a thread has 100 of those."""
+    """End an aborted agent's event. CrewAI leaves it open, and fails at 100 in one thread."""
     agent, error = call.instance, call["e"]
     if is_correction(error) or (isinstance(error, HookAborted) and error.source == "hopguard"):
         event = AgentExecutionErrorEvent(agent=agent, task=call["task"], error=str(error))
@@ -106,7 +106,7 @@ def _answered(seat: CrewAgentState, result: Any) -> Any:
 def _own_run(here: CrewFrame | None) -> CrewRunState | None:
     """Return a run for an agent that has none, as under ``Task.execute_sync`` in a Flow.
 
-    And if a tool has opened a request, an agent that it kicks off belongs to that request.
+    An agent also needs one if a tool kicks it off inside a request that the tool has opened.
     """
     if here is None:
         guard = guard_outside_crews()
@@ -118,7 +118,7 @@ def _own_run(here: CrewFrame | None) -> CrewRunState | None:
 
 
 def _is_helper(here: CrewFrame | None, executor: Any) -> bool:
-    """CrewAI's planner and guardrails are agents with no tools, and nobody hands them control."""
+    """Whether this is CrewAI's planner or a guardrail: a tool-less agent that gets no handoff."""
     if executor.tools:
         return False
     if (judged := JUDGING.get()) is not None and judged is guard_of(None):
@@ -145,20 +145,21 @@ def _how(here: CrewFrame, executor: Any, inputs: dict[str, Any]) -> dict[str, An
     if task is not None:
         state.old_outputs.setdefault(id(task), task.output)
     later, state.started = state.started, True
-    # A fixed step back to an agent on the path is free, so no limit on hops would end a loop.
+    # A fixed step back to an earlier agent is no hop. So the steps of a looping Flow aren't fixed,
+    # or no limit on hops would end the loop.
     fixed = judging or not (state.in_flow and state.in_flow.looping)
     if later:
         return {**how, "after": _step_before(state, task), "fixed": fixed}
-    # If a tool kicked this crew off, its tasks are what the tool's agent says.
+    # If a tool kicked this crew off, its tasks count as the caller's message, for spotting repeats.
     said = [step.description for step in state.tasks] or inputs["input"]
     if (after := state.after) is not None:
-        # A Flow can pass an answer on in other ways than a task, so a new answer is no repeat.
+        # A Flow may pass an answer on outside the task. Include it, so a new answer is no repeat.
         return {**how, "after": after.handle, "fixed": fixed, "said": [said, after.answer]}
     return {**how, "fixed": state.in_batch or judging, "said": said}
 
 
 def _step_before(state: CrewRunState, task: Any) -> AgentRun | None:
-    """Its own last try, or else the latest of the tasks that it has waited for."""
+    """Return the step that ``task`` follows: its own last try, or the latest task it awaited."""
     if state.crew is None and state.last is not None:
         return state.last.handle
     if (before := state.steps.get(id(task))) is not None:
@@ -193,10 +194,10 @@ def _acting(here: CrewFrame, seat: CrewAgentState, executor: Any) -> Iterator[No
         with seat.handle.inside(), FRAMES.at(frame), holding(JUDGING, None), gating():
             yield
         with state.aborting():
-            pass  # a tool's result can be the answer, with no model call left to abort
+            pass  # abort here too: if a tool's result is the answer, no model call follows
     except BaseException as error:
         seat.error = state.blame(error)
         raise
     finally:
-        if seat is not here.delegate:  # that one ends with the delegation, after any retries
+        if seat is not here.delegate:  # a delegate ends with its delegation, after any retries
             seat.handle.end(seat.error)

@@ -14,12 +14,12 @@ from hopguard.adapters.crewai.state import CrewRunState
 
 
 def ends_in_text(crew: Any) -> bool:
-    """A crew's output is that of its last task."""
+    """Whether a crew's output, which is that of its last task, is plain text."""
     return not any(t.output_pydantic or t.output_json or t.response_model for t in crew.tasks[-1:])
 
 
 def last_output(state: CrewRunState, error: Exception) -> CrewOutput | None:
-    """Return the tasks that have finished, and then the last answer. ``None`` means: raise."""
+    """Return an output of the finished tasks and the last answer, or ``None`` if there is none."""
     if (text := state.run.last_answer(error)) is None:
         return None
     task = _stopped_task(state)
@@ -82,6 +82,6 @@ def _conclude(state: CrewRunState, stream: Any, output: CrewOutput) -> StreamChu
 
 
 def _stopped_task(state: CrewRunState) -> Any:
-    """The first that began and didn't finish. A refused step has begun too."""
+    """Return the first task that began and didn't finish. A refused one has begun too."""
     begun = (task for task in state.tasks if id(task) in state.old_outputs)
     return next((task for task in begun if not state.has_finished(task)), state.tasks[-1])

@@ -31,8 +31,8 @@ def add(call: PatchedCall, _: object) -> Any:
     if (here := _frame_of(call)) is None:
         return call.proceed()
     if here.call and here.call.failed:
-        return None  # read back, an MCP server's error would pass for a success
-    # With no note of where the work began, it may have been made from anything.
+        return None  # don't cache an MCP server's error: it would later pass for a success
+    # If we didn't see the call begin, its result may depend on anything: use the most private key.
     suffix = here.call.cache.to_write() if here.call else here.state.run.cache_scope().to_read()[0]
     with FRAMES.at(replace(here, in_cache=True)):
         return call.proceed(input=call.kwargs["input"] + suffix)
@@ -43,7 +43,7 @@ def _cache_of(executor: Any) -> Any:
 
 
 def _frame_of(call: PatchedCall) -> CrewFrame | None:
-    """The same class also holds what a ``@CrewBase`` class has built."""
+    """Return the frame if this is the agent's tool cache. ``@CrewBase`` uses the same class."""
     here = where()
     if here is None or here.seat is None or here.in_cache or "input" not in call.kwargs:
         return None

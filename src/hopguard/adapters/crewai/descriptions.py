@@ -11,7 +11,7 @@ _NOTE = "_hopguard_description"
 
 
 def interpolate(call: PatchedCall, _: object) -> Any:
-    """Note the description as the inputs fill it in. With a history, that takes a pass without."""
+    """Note the description with its inputs filled in. A chat history takes a second pass."""
     task, inputs = call.instance, call["inputs"]
     if not inputs:
         return call.proceed()

@@ -104,7 +104,7 @@ def execute_method(call: PatchedCall, frame: object) -> Any:
 
 
 async def _execute_method(call: PatchedCall, frame: FlowFrame, begun: set[str]) -> Any:
-    frame.run.check()  # a method that caught the violation doesn't get to trigger others
+    frame.run.check()  # if a method caught the violation, don't run its listeners
     name, line = call["method_name"], FlowLine(_TRIGGER.get().last)
     looping = frame.looping or name in begun
     begun.add(name)

@@ -40,7 +40,7 @@ def refuse_lite_agent(call: PatchedCall) -> Any:
 
 
 def _prepare(call: PatchedCall) -> CrewRunState | None:
-    """In a crew or a guardrail, the agent's executor decides whether it is a step."""
+    """Prepare a run, except in a crew or a guardrail, where the agent's executor decides."""
     guard = guard_outside_crews()
     if guard is None or JUDGING.get() is guard:
         return None

@@ -12,7 +12,7 @@ class CrewMessages(OpenAIChat):
     """For a model that takes no files, whose call CrewAI fails if a message has any."""
 
     def system(self, text: str, like: Any = None) -> Any:
-        """An agent with no system prompt has switched it off, as some models need."""
+        """Add no system message: an agent without one has switched it off, as some models need."""
         return None
 
 

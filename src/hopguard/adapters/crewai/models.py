@@ -55,7 +55,10 @@ def track_usage(patched: PatchedCall, _: object) -> Any:
 
 
 def _is_its_turn(seat: CrewAgentState, messages: Any, caller: Any) -> bool:
-    """The same model also writes summaries and fills memory. A forced answer names no caller."""
+    """Whether this is the agent's own model call, and not one for a summary or for memory.
+
+    A forced final answer names no caller, so that is recognised by its first message.
+    """
     if not isinstance(messages, list):
         return False
     return caller is seat.agent or messages[:1] == list(seat.executor.messages[:1])
@@ -86,19 +89,20 @@ def _reading(patched: PatchedCall) -> Iterator[_ModelCall]:
         with FRAMES.at(replace(here, in_model=True, tokens=tokens)):
             yield model
     finally:
-        # A call that failed may still have cost tokens. Text waits for the app's hooks to edit it.
+        # A failed call may still have cost tokens. The text is reported later, once the app's hooks
+        # have edited it.
         if counts and (tokens or model.response is not None):
             seat.handle.after_model("", _tools_asked(model.response), sum(tokens) or None)
 
 
 def _tools_asked(response: Any) -> list[str]:
-    """Only native calls can race each other: the text protocol has one action to a turn."""
+    """Name the native calls. Only those can race: the text protocol has one action per turn."""
     calls = map(extract_tool_call_info, response if isinstance(response, list) else ())
     return [name for _, name, _ in filter(None, calls)]
 
 
 def _show_files(state: CrewRunState, seat: CrewAgentState, messages: list[Any]) -> None:
-    """A crew has no user message. The files that its first task is given stand for the user's."""
+    """Treat the first task's files as the user's attachments, since a crew has no user message."""
     if any(task is seat.executor.task for task in state.tasks[:1]):
         for message in messages:
             if isinstance(message, Mapping) and message.get("files"):

@@ -14,7 +14,7 @@ from hopguard.adapters.crewai.state import FRAMES, CrewAgentState, CrewRunState,
 
 
 def executor_hooks(call: PatchedCall, _: object) -> Any:
-    """These run before we restore, on the agent's own list, which they change in place."""
+    """Watch the executor's hooks. They edit the agent's own list in place, before we restore."""
     here, executor = where(), call["executor_context"]
     if here is None or (seat := here.seat) is None or executor is not seat.executor:
         return call.proceed()
@@ -22,7 +22,7 @@ def executor_hooks(call: PatchedCall, _: object) -> Any:
     hooks = seat.handle.before_hooks(executor.messages, PLAIN)
     executor.messages[:] = hooks.messages
     try:
-        with FRAMES.at(replace(here, in_model=True)):  # a model that a hook calls is the hook's
+        with FRAMES.at(replace(here, in_model=True)):  # a model that a hook calls isn't the agent's
             return call.proceed()
     finally:
         executor.messages[:] = hooks.finish(executor.messages)
@@ -30,7 +30,7 @@ def executor_hooks(call: PatchedCall, _: object) -> Any:
 
 
 def provider_hooks(call: PatchedCall, _: object) -> Any:
-    """For a planned step the model's client runs the hooks, on a list that is already restored."""
+    """Watch the hooks that the model's client runs for a planned step, after we have restored."""
     here, messages = where(), call["messages"]
     if here is None or (seat := here.seat) is None or here.tool or not isinstance(messages, list):
         return call.proceed()
@@ -46,7 +46,7 @@ def _said(messages: Sequence[Any]) -> str:
 
 
 def _report_edits(state: CrewRunState, seat: CrewAgentState, rewrite: Rewrite) -> None:
-    """CrewAI pastes the user's turns into one long message. Show the guard each by itself."""
+    """Report what the hooks did to each user turn, which CrewAI pastes into one long message."""
     agent, task = seat.handle, seat.executor.task
     in_place: dict[str, str] = {}
     # The guard's own copies may be redacted, and then they aren't what was pasted.

@@ -1,7 +1,7 @@
 """Tells a tool's own result from the text that CrewAI makes of a failure.
 
-The hook after a call gets both alike. But CrewAI asks a tool to format only what it has returned,
-now or into the cache. So a call has failed, unless that was seen.
+The hook after a call can't tell them apart. But CrewAI asks a tool to format only a real result,
+whether fresh or cached. So a call counts as failed unless we saw its result being formatted.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def format_output(call: PatchedCall, _: object) -> Any:
 
 
 def run_remote_tool(call: PatchedCall, _: object) -> Any:
-    """This tool returns even a lost connection as text. It has failed, until its server answers."""
+    """Count the call as failed until its server answers: even a lost connection returns text."""
     if (here := where()) and here.call and call.instance.original_tool_name in here.call.names:
         here.call.failed = True
     return call.proceed()

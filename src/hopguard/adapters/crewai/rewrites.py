@@ -17,7 +17,7 @@ _MOST_WORDS = 2000  # comparing is quadratic, so past this many it ignores the c
 
 class RewrittenPassage(NamedTuple):
     text: str
-    in_place: bool  # what stood on both sides of it still does
+    in_place: bool  # the text on both sides of it is unchanged
 
 
 class _Stretch(NamedTuple):
@@ -31,7 +31,7 @@ class Rewrite:
         self._old, self._new = old, new
 
     def of(self, passage: str) -> RewrittenPassage | None:
-        """``None`` if it was never there, is still there, or has left nothing in its place."""
+        """Return what replaced ``passage``, or ``None`` if it was absent, unchanged or deleted."""
         old, new = self._old, self._new
         if (start := old.find(passage)) < 0 or passage in new:
             return None
@@ -49,7 +49,7 @@ class Rewrite:
         return _compare(self._old, self._new, _LINES)
 
     def _moved(self, index: int) -> slice:
-        """Return what stands for the character at ``index``."""
+        """Return the slice of the new text that replaced the old character at ``index``."""
         found, base = _holding(self._lines, index), 0
         if not found.same:
             index, base = index - found.old.start, found.new.start

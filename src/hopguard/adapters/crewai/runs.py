@@ -170,7 +170,7 @@ async def _astream(call: PatchedCall, state: CrewRunState) -> Any:
 
 
 def _inputs(method: str, call: PatchedCall) -> Mapping[str, Any]:
-    """An app's own wrapper may hide the parameter's name, but not its position."""
+    """Return the inputs, by position if an app's own wrapper hides the parameter's name."""
     at = 2 if method == "replay" else 1
     inputs = call.get("inputs", call.args[at] if at < len(call.args) else None)
     return inputs if isinstance(inputs, Mapping) else {}

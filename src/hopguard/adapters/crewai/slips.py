@@ -16,13 +16,13 @@ from hopguard.adapters.crewai.state import CrewAgentState, where
 
 
 def watch_arguments() -> None:
-    """The executor and planned steps each have their own name for the one parser."""
+    """Patch the argument parser under both its names: the executor's and planned steps'."""
     for module in (AgentExecutor.__module__, "crewai.utilities.agent_utils"):
         ADAPTER.patch_class(import_module(module), PARSE_ARGUMENTS)
 
 
 def count_slip(seat: CrewAgentState, name: str, arguments: Any) -> str | None:
-    """Return the guard's refusal, if any. After a stop, the next model call aborts the crew."""
+    """Count a faulty call, and return any refusal. After a stop, the next model call aborts."""
     known = any(sanitize_tool_name(tool.name) == name for tool in seat.executor.tools)
     try:
         seat.handle.failed_call(name, arguments, receivers=None if known else ())
@@ -32,7 +32,7 @@ def count_slip(seat: CrewAgentState, name: str, arguments: Any) -> str | None:
 
 
 def parse_arguments(call: PatchedCall, _: object) -> Any:
-    """A native call whose arguments are no JSON."""
+    """Count a native call whose arguments aren't JSON."""
     arguments, error = call.proceed()
     if error is not None and (here := where()) and here.seat:
         refusal = count_slip(here.seat, call["func_name"], call["func_args"])
@@ -41,7 +41,7 @@ def parse_arguments(call: PatchedCall, _: object) -> Any:
 
 
 def parse_action(call: PatchedCall, _: object) -> Any:
-    """An action in the text protocol, whose tool doesn't exist or whose input can't be read."""
+    """Count a text-protocol action whose tool doesn't exist, or whose input can't be read."""
     parsed = call.proceed()
     if isinstance(parsed, ToolUsageError) and (here := where()) and here.seat:
         action = call.instance.action

@@ -34,13 +34,15 @@ class CrewRunState:
         self.given = given  # the texts of its inputs and of the user's earlier turns
         self.in_batch = in_batch
         self.in_flow = in_flow
-        self.after = in_flow.follows.last if in_flow else None  # whom its first agent follows
-        self.last: CrewAgentState | None = None  # who began the latest of its own steps
+        # The agent that its first agent follows.
+        self.after = in_flow.follows.last if in_flow else None
+        self.last: CrewAgentState | None = None  # the agent of its latest step
         self.message = message  # what an agent with no crew was asked
         self.started = False
         self.over = False
         self.steps: dict[int, AgentRun] = {}  # who ran each task, by the task's identity
-        self.old_outputs: dict[int, Any] = {}  # what each task held when it began, by the same
+        # Each task's output when it began, by the task's identity.
+        self.old_outputs: dict[int, Any] = {}
         self._failure: Exception | None = None
 
     @property
@@ -57,7 +59,7 @@ class CrewRunState:
         return self.over and self.run.guard.mode == "observe"
 
     def has_finished(self, task: Any) -> bool:
-        """A task keeps its output from an earlier kickoff, which may have served another user."""
+        """Whether a task has a new output. It may still hold one from another user's kickoff."""
         return task.output is not self.old_outputs.get(id(task), task.output)
 
     def check(self) -> None:
@@ -97,7 +99,7 @@ class CrewRunState:
         self.check()
 
     def blame(self, error: BaseException | None) -> BaseException | None:
-        """An agent that we stopped has not itself failed."""
+        """Return the error for an agent's span, or ``None`` if we aborted the crew ourselves."""
         return None if self._failure is not None else error
 
 
@@ -121,7 +123,8 @@ class CrewAgentState:
     handle: AgentRun
     executor: Any = None
     said: dict[tuple[str, ...], CrewDelegation] = field(default_factory=dict)  # in this model turn
-    corrections: set[str] = field(default_factory=set)  # the results that we gave in it
+    # The corrections given to the model in this turn.
+    corrections: set[str] = field(default_factory=set)
     error: BaseException | None = None  # of its last try, since CrewAI retries
     answer: str = ""
 
@@ -135,7 +138,7 @@ class CrewToolCall:
     ending: ExitStack = field(default_factory=ExitStack)
     refusal: str | None = None
     names: tuple[str, ...] = ()  # all that its tool goes by
-    failed: bool = False  # on its MCP server, though the tool returns that as its result
+    failed: bool = False  # the MCP server failed, though the tool returns that as a result
 
 
 @dataclass(frozen=True)
@@ -144,9 +147,9 @@ class CrewFrame:
     seat: CrewAgentState | None = None  # the agent in control
     call: CrewToolCall | None = None
     tool: ToolRun | None = None  # that call, if the gate has let it through
-    delegate: CrewAgentState | None = None  # whom the running delegation tool is about to call
+    delegate: CrewAgentState | None = None  # the coworker that the delegation tool is about to call
     in_model: bool = False  # a model's `call` may go through its base class's, or call itself
-    in_cache: bool = False  # and so may a cache's methods
+    in_cache: bool = False  # likewise for a cache's methods
     tokens: list[int] | None = None  # collects what the model call that is running reports
 
 
@@ -168,9 +171,9 @@ class FlowFrame:
     run: Run
     flow: Any
     line: FlowLine
-    follows: FlowLine  # the same, but in a batch, all of whose kickoffs follow what came before it
+    follows: FlowLine  # the line that a kickoff follows; in a batch, as it stood before the batch
     looping: bool = False  # in a method that has run before
-    begun: set[str] | None = None  # the methods so far. None on the way to `kickoff_async`.
+    begun: set[str] | None = None  # the methods that have begun; None until `kickoff_async` starts
 
 
 FRAMES = Frames[CrewFrame | CrewBatch | FlowFrame](ADAPTER)
@@ -222,7 +225,7 @@ def where() -> CrewFrame | None:
 
 
 def name_of(agent: Any) -> str:
-    """The role as it was written: filled in, a template would put users' text into metrics."""
+    """Return an agent's role. Keep a template unfilled, or users' text would get into metrics."""
     ADAPTER.require(agent, "_original_role")
     template = agent._original_role or ""  # CrewAI keeps it nowhere else
     return " ".join((template if "{" in template else agent.role).split())

@@ -41,7 +41,7 @@ def gating() -> AbstractContextManager[Any]:
 
 
 def unless_corrected(call: PatchedCall, _: object) -> Any:
-    """Under ``result_as_answer``, a correction meant for the model would be the user's answer."""
+    """Keep a correction from becoming the user's answer under ``result_as_answer``."""
     outcome, here = call.proceed(), where()
     if here and here.seat and outcome["result"] in here.seat.corrections:
         return {**outcome, "original_tool": None}
@@ -99,7 +99,7 @@ def _gate(
 
 
 def _schema(model: Any, tool: Any) -> dict[str, Any]:
-    """CrewAI's own ``run`` converts the arguments, unless the tool's schema has no fields."""
+    """Return the schema, marked as validated if CrewAI's ``run`` will convert the arguments."""
     schema: dict[str, Any] = model.model_json_schema()
     converts = model.model_fields and all(
         getattr_static(tool, name, None) in [getattr_static(own, name) for own in (BaseTool, Tool)]
@@ -109,7 +109,7 @@ def _schema(model: Any, tool: Any) -> dict[str, Any]:
 
 
 def _aliases(context: Any, tool: Any) -> tuple[str, ...]:
-    """CrewAI shows the model a snake_case name, prefixed with its server's for an MCP tool."""
+    """Return a tool's other names. The model sees snake_case, with a prefix for an MCP server."""
     names = (
         getattr(context.tool, "name", None),
         getattr(tool, "original_tool_name", None),
@@ -121,7 +121,7 @@ def _aliases(context: Any, tool: Any) -> tuple[str, ...]:
 def _delegate(
     state: CrewRunState, seat: CrewAgentState, name: str, tool: Any, call: CrewToolCall
 ) -> None:
-    """Start the coworker now: CrewAI may answer a repeat itself, and the model then asks again."""
+    """Start the coworker's turn now, so that a repeat counts even if CrewAI answers it itself."""
     given = call.arguments if isinstance(call.arguments, dict) else {}
     asks = "question" if isinstance(tool, AskQuestionTool) else "task"
     coworker, task, context = given.get("coworker"), given.get(asks), given.get("context")
@@ -142,7 +142,7 @@ def _delegate(
             refuse(coworker or "(nobody)")
         elif known is seat.agent and state.run.can_correct:
             refuse(seat.handle.name)
-        else:  # one that exists, but isn't on offer for this task, is for CrewAI to turn down
+        else:  # CrewAI itself refuses an agent that exists, but isn't on offer for this task
             seat.handle.failed_call(name, call.arguments)
         _left_to_crewai(state, seat, call)
         return
