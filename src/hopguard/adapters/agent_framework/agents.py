@@ -53,7 +53,7 @@ def run(call: PatchedCall) -> Any:
 
 
 def _is_or_wraps_a_client(client: object, depth: int = 3) -> bool:
-    """Any other kind of client might send our mark on to its provider."""
+    """Whether it is safe to pass `OWN_CALL`. Any other client might send it to its provider."""
     if isinstance(client, BaseChatClient):
         return True
     held = [
@@ -90,7 +90,7 @@ class _GuardedAgentCall:
         self._ending = AgentEnding(self._alone or (in_outermost and answers_in_text(agent)))
         self._instead: Message | None = None  # the last answer, if a lone agent never said it
         self._arrival = caller.arrival(last_text(messages), by_handoff=self._hands_off)
-        # One that middleware consults, such as a moderator, is not in the line of control.
+        # An agent that middleware consults, such as a moderator, doesn't take over control.
         self._aside = caller.own_agent not in (None, agent)
         if self._aside and caller.last is not None:
             self._arrival = {"under": caller.last.agent, "fixed": True}
@@ -187,7 +187,7 @@ class _GuardedAgentCall:
         return response
 
     def _give_the_user_the_turn(self, executor: Any) -> None:
-        """A handoff executor goes on to ask for the next message, as after any other answer."""
+        """Let a handoff executor ask for the next message, as it does after any other answer."""
         state = self._caller.state
         is_shown = state.workflow is not None and state.workflow.is_terminal_executor(executor.id)
         if not (is_shown and is_a(executor, "HandoffAgentExecutor")):
@@ -208,12 +208,12 @@ class _GuardedAgentCall:
 
 
 def _receivers(executor: AgentExecutor | None) -> list[str] | None:
-    """Private: its tools have the agents' names only in a changed form."""
+    """Return a handoff executor's targets, from a private field: its tools alter the names."""
     handing: Any = executor
     return sorted(handing._handoff_targets) if is_a(executor, "HandoffAgentExecutor") else None
 
 
 def _drop_if_unstarted(pending: object) -> None:
-    """A refused agent's coroutine never runs, and Python would warn of that."""
+    """Close a refused agent's coroutine, or Python would warn that it was never awaited."""
     if inspect.iscoroutine(pending):
         pending.close()

@@ -9,7 +9,7 @@ from typing import Any
 
 from agent_framework import ChatResponse, Content, FunctionTool
 
-# Private: it is what the function that we wrap must be given back.
+# This class is private, but the function that we wrap must be given one back.
 from agent_framework._tools import _FunctionExecutionBatch
 
 from hopguard import Violation
@@ -48,7 +48,7 @@ class _TurnOfCalls:
         self._refused: dict[int, str] = {}  # results, by identity: a call may have no ID yet
 
     def refuse_unknown_receivers(self) -> bool:
-        """Do it before any tool of the turn runs, and say if there were any."""
+        """Refuse handoffs to unknown agents before any tool runs. Return whether there were any."""
         receivers = self._visit.receivers
         if receivers is None:
             return False
@@ -93,7 +93,7 @@ class _TurnOfCalls:
         return batch
 
     def _count_failures(self, results: list[tuple[Content, list[Content]]]) -> None:
-        """A call that is made up, malformed, or failed by middleware may be part of a loop."""
+        """Count calls that were made up, malformed or failed by middleware: they may loop too."""
         for one, group in results:
             if group[0].exception is not None and one.call_id not in self._visit.gated:
                 name = one.name or ""
@@ -106,7 +106,7 @@ class _TurnOfCalls:
                     group[0] = _result(one, result_for(error))
 
     def _may_end(self, results: list[tuple[Content, list[Content]]]) -> bool:
-        """A handoff or middleware ends the agent's run here. After a refusal it must go on."""
+        """Whether a handoff or middleware may end the agent's run here. Not after a refusal."""
         handoffs = [
             (one, group, receiver)
             for one, group in results
@@ -131,7 +131,7 @@ class _TurnOfCalls:
         return True
 
     def _receiver_in(self, call: Content, result: Content) -> str | None:
-        """The framework reads it from the result too, which the app's middleware may replace."""
+        """Read the receiver from the result, as the framework does: middleware may replace it."""
         if (call.name or "").startswith(_HANDOFF) and call.call_id not in self._visit.gated:
             with suppress(TypeError, ValueError, KeyError):
                 receiver: str = json.loads(result.result)["handoff_to"]

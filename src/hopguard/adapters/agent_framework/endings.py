@@ -37,12 +37,13 @@ async def with_last_answer(
                 yield WorkflowEvent("output", data, executor_id=output.executor_id)
                 yield event
             elif getattr(event.data, "message_id", None) != answer.message_id:
-                yield event  # the answer itself waits, as another branch may still be talking
+                # Hold back only the last answer, as another branch may still be talking.
+                yield event
 
 
 @asynccontextmanager
 async def halting(frame: AgentFrameworkFrame) -> AsyncIterator[None]:
-    """Run one step. With a last answer, the outermost workflow runs out of work and ends well."""
+    """Run one step. If there is a last answer, drop the remaining work instead of raising."""
     state = frame.state
     outermost = frame.workflow if frame.workflow is state.workflow else None
     try:
@@ -80,7 +81,7 @@ async def sparing_other_branches(
 
 
 async def drop_work(workflow: Workflow, *, keep_broadcasts: bool = False) -> None:
-    """What is left would bar the next run, or be mixed into it. Nothing public can drop it."""
+    """Drop queued work, which would block or pollute the next run. There is no public way."""
     queue = workflow._runner.context
     for messages in (await queue.drain_messages()).values():
         for message in messages:
@@ -91,6 +92,9 @@ async def drop_work(workflow: Workflow, *, keep_broadcasts: bool = False) -> Non
 
 
 def reopen(workflow: Workflow) -> None:
-    """Its ``as_agent()`` would refuse every later message, and ``status`` has no setter."""
+    """Reset a failed workflow, or ``as_agent()`` would refuse every later message.
+
+    ``status`` has no setter.
+    """
     if workflow.status is WorkflowRunState.FAILED:
         workflow._status = WorkflowRunState.IDLE

@@ -80,7 +80,10 @@ async def _execute(
 
 
 def _check_next_speaker(frame: AgentFrameworkFrame) -> None:
-    """Magentic ends as a success when its manager picks nobody it has. Only its fields tell."""
+    """Report a speaker that Magentic's manager made up. The run would end as a success.
+
+    Only the orchestrator's private fields show this.
+    """
     progress = getattr(frame.executor, "_progress_ledger", None)
     team = getattr(frame.executor, "_participant_registry", None)
     if progress and team and frame.last and not progress.is_request_satisfied.answer:

@@ -54,7 +54,7 @@ class AgentFrameworkMessages(MessageFormat):
         return ("attachment" if part.type in _ATTACHMENTS else "other"), None
 
     def with_parts(self, item: Any, parts: list[Any]) -> Any:
-        """New text joins the text beside it, since a client may run two parts together."""
+        """Merge new text into the text beside it, since a client may run two parts together."""
         contents: list[Content] = []
         after_new = False
         for part in parts:

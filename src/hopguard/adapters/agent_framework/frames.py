@@ -33,7 +33,7 @@ def framework_span() -> Span | None:
 
 
 def is_a(executor: Executor | None, kind: str) -> bool:
-    """By the class's name, since the orchestrations package need not be installed."""
+    """Check a class by its name, since the orchestrations package may not be installed."""
     return any(base.__name__ == kind for base in type(executor).__mro__)
 
 
@@ -81,7 +81,7 @@ class AgentFrameworkRunState:
         return self.run.inside(span=framework_span())
 
     def keep_open(self, span: Span | None) -> None:
-        """Put off the framework's ending of a span that is written on when the run closes."""
+        """Keep the framework from ending ``span`` until the run closes and has written on it."""
         if span is not None:
             end = span.end
             with suppress(AttributeError):
@@ -97,14 +97,15 @@ class AgentFrameworkRunState:
 
 @dataclass(eq=False)
 class AgentEnding:
-    """After a stop, we answer an agent's next model call. Only so is its session's history saved.
+    """How a stopped agent ends: we answer its next model call, so that its history is saved.
 
     The framework stores a tool's result with the model call that follows it, or with the whole run.
     """
 
     says_answer: bool  # whether the last answer belongs in this agent's history
     reached: bool = False
-    unsent: list[Message] = field(default_factory=list)  # to a provider that keeps the history
+    # Messages that a provider which keeps the history never got.
+    unsent: list[Message] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -126,24 +127,25 @@ class AgentFrameworkFrame:
 
     state: AgentFrameworkRunState
     name: str = ""
-    under: AgentRun | ToolRun | None = None  # what an agent with nobody to follow is a delegate of
+    # The caller of an agent that starts here and follows nobody.
+    under: AgentRun | ToolRun | None = None
     last: AgentFrameworkVisit | None = None  # the agent that the next one here follows
     visit: AgentFrameworkVisit | None = (
         None  # the agent in control; any that starts here is its delegate
     )
     executor: Executor | None = None
-    # A workflow's: the last agent behind each executor's messages, the latest executor last.
+    # On a workflow's frame: the last agent behind each executor's messages, latest executor last.
     senders: dict[str, AgentFrameworkVisit | None] = field(default_factory=dict)
     ended: bool = False
     workflow: Workflow | None = None  # a workflow's own, or the one that an executor is in
-    # A workflow's: one for each executor that is running, which is set when that ends.
+    # On a workflow's frame: an event for each running executor, set when that executor ends.
     busy: set[asyncio.Event] = field(default_factory=set)
-    # An executor's or a workflow's: the messages that a stopped agent's next run must start with.
+    # On an executor's or a workflow's frame: the messages that a stopped agent's next run needs.
     unsent: list[tuple[AgentExecutor, list[Message]]] = field(default_factory=list)
 
     @property
     def is_live(self) -> bool:
-        """False in work left running, and in a new ``guard.request``: it may be another user's."""
+        """False in leftover work and in a new ``guard.request``, which may be another user's."""
         return not self.ended and self.state.is_open and self.state.run.is_current()
 
     def entered(self) -> AbstractContextManager[None]:
@@ -161,13 +163,16 @@ class AgentFrameworkFrame:
         return self.visit if self.visit and self.under is self.visit.agent else None
 
     def executor_of(self, agent: RawAgent[Any]) -> AgentExecutor | None:
-        """Cancelling a request runs an executor's agent straight from the workflow's frame."""
+        """Find an agent's executor.
+
+        Cancelling a request runs the agent from the workflow's frame.
+        """
         everyone = self.workflow.executors.values() if self.workflow else ()
         found = [self.executor] if self.executor else everyone
         return next((e for e in found if isinstance(e, AgentExecutor) and e.agent is agent), None)
 
     def keep_unsent(self) -> None:
-        """Private: an executor has no public way to add to its agent's next input."""
+        """Put unsent messages in each agent's next input. An executor has no public way to."""
         for executor, messages in self.unsent:
             executor._cache = messages
         self.unsent.clear()
@@ -185,13 +190,13 @@ class AgentFrameworkFrame:
         if self.last is None:
             return {"under": self.under, "task": given}
         answer = self.last.answer
-        # A loop over items may give the same answer to each, so the input counts as said too.
+        # A loop over items may give the same answer to each, so a repeat needs the same input too.
         words = answer if by_handoff else [answer, given]
         how = {"fixed": not by_handoff, "task": answer, "said": words}
         return {"after": self.last.agent, **how}
 
     def in_control(self, given: str = "") -> AgentFrameworkVisit:
-        """An executor that itself calls a model or a tool is an agent from then on."""
+        """Return the agent in control. An executor that calls a model or a tool becomes one."""
         if self.visit is None:
             self.visit = AgentFrameworkVisit(
                 self.state.run.start_agent(self.name, **self.arrival(given))

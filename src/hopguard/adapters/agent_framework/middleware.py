@@ -46,7 +46,7 @@ async def around_model(call: PatchedCall, frame: AgentFrameworkFrame) -> Any:
 
     if not frame.calls_models_itself:
         return await _watched(call, frame.state, begin)
-    # Outside the executor's frame, a model that the middleware calls is not taken for its own.
+    # Leave the executor's frame, so a model that middleware calls isn't taken for the executor's.
     inner = AgentFrameworkFrame(frame.state, under=frame.under, visit=visit)
     try:
         with inner.entered():
@@ -67,7 +67,7 @@ def _watched(call: PatchedCall, state: AgentFrameworkRunState, begin: Begin) -> 
 
 
 class _Watched:
-    """One middleware. What it is shown for the guard's sake goes no further, and is not stored."""
+    """Wraps one middleware. Words that we add for it to see aren't passed on or stored."""
 
     def __init__(self, middleware: Any, state: AgentFrameworkRunState, begin: Begin) -> None:
         self._middleware = middleware
@@ -98,7 +98,7 @@ class _Watched:
 
 
 def _take_out(context: Any, messages: list[Message]) -> None:
-    """In place, since the middleware may hold on to the list."""
+    """Take our added messages out again, in place, since the middleware may hold the list."""
     if len(messages) == len(context.messages):
         return
     if isinstance(context.messages, list):

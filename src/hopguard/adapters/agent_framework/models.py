@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 
 from agent_framework import BaseChatClient, ChatResponse, FunctionTool, Message, ResponseStream
 
-# Private: no public name tells the framework's placeholder from a provider's conversation ID.
+# This import is private: no public name tells the framework's placeholder from a provider's
+# conversation ID.
 from agent_framework._sessions import is_local_history_conversation_id
 
 from hopguard import Violation
@@ -150,7 +151,7 @@ def _tokens(response: ChatResponse[Any]) -> int | None:
 
 
 def _ungated(tools: list[Any]) -> Iterator[HostedTool | Mapping[str, Any]]:
-    """Only a ``FunctionTool`` with a body goes through the gate."""
+    """Yield the tools that the gate can't see: all but a ``FunctionTool`` with a body."""
     for tool in tools:
         if isinstance(tool, FunctionTool):
             if tool.declaration_only:
@@ -165,7 +166,7 @@ def _ungated(tools: list[Any]) -> Iterator[HostedTool | Mapping[str, Any]]:
 
 
 def _in_their_shape(theirs: Any, instructions: str) -> Any:
-    """Instructions may be a list of a provider's own blocks, which ours then follow."""
+    """Add our instructions to the app's, which may be a list of a provider's own blocks."""
     if not theirs or isinstance(theirs, str):
         return instructions
     return [theirs, instructions] if isinstance(theirs, Mapping) else [*theirs, instructions]

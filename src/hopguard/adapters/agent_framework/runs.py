@@ -32,7 +32,7 @@ def attach(app: Any, guard: Guard) -> Any:
 
 
 def _require_fields(workflow: Workflow) -> None:
-    """The private fields that are read during a run exist only on instances."""
+    """Check for the private fields that we read. They exist only on instances."""
     ADAPTER.require(AgentMiddlewarePipeline(), "_middleware")
     ADAPTER.require(ChatMiddlewarePipeline(), "_middleware")
     ADAPTER.require(workflow, "_runner", "_status")
@@ -79,7 +79,7 @@ def cancel_pending_requests(call: PatchedCall) -> Any:
 
 
 def run_with_tracing(call: PatchedCall, frame: AgentFrameworkFrame) -> Any:
-    """The function that it is given is the first code to run in the workflow's span."""
+    """Open the run from the first function that runs in the workflow's span."""
     state = frame.state
     if not (
         isinstance(state, AgentFrameworkWorkflowState)

@@ -24,7 +24,7 @@ async def explain_refusal(call: PatchedCall, frame: AgentFrameworkFrame) -> Any:
     except Violation as error:
         if call["tool_call_id"] is None:
             raise  # the app's own code made the call
-        # A model that a tool calls is not ours to stop, so only errors would end its loop.
+        # We can't end the turn of a model that a tool calls, so raise: only errors end its loop.
         ends_agent = error is frame.state.run.stopped and frame.own_visit is not None
         if not (ends_agent or error.outcome in ("blocked", "corrected")):
             raise

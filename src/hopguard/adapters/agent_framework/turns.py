@@ -17,7 +17,7 @@ from hopguard.adapters.agent_framework.messages import messages_in, words_in
 
 _STATE_KEY = "_hopguard"
 _NEXT_TURN = "HandoffAgentUserRequest"  # how a handoff workflow ends every turn
-# What each edited turn was at first, to know it again in a session. It is never stored.
+# The original of each edited turn, to recognise it in a session. It is kept only in memory.
 _originals: WeakKeyDictionary[Workflow, dict[str, str]] = WeakKeyDictionary()
 
 
@@ -118,7 +118,10 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
         self.prepare(self._words, resume, replay=replay)
 
     def _recall(self, first_input: list[str]) -> None:
-        """A workflow may be run again for someone else, so trust only the history that it keeps."""
+        """Recall the saved turns that are still in the history that the model reads.
+
+        A workflow may be run again for another user, so no other saved turn can be trusted.
+        """
         shown = set(first_input)
         shown.update([text for text, was in self._edited.items() if was and was in shown])
         if len(self._words) == 1 and (kept := [turn for turn in self._before if turn in shown]):
@@ -127,12 +130,12 @@ class AgentFrameworkWorkflowState(AgentFrameworkRunState):
             self._recall_edits()
 
     def _recall_edits(self) -> None:
-        """A new message is nobody's edit, even if it reads like one."""
+        """Recall the originals of edited turns, but never for a new message that reads like one."""
         for text in self._edited.keys() & self._words[: None if self._message is None else -1]:
             self.run.recall_original(text, self._edited[text])
 
 
 def _replies(responses: Mapping[str, Any]) -> list[Message]:
-    """An answer made of messages is the user's next turn. Any other ends a pause."""
+    """Return the answers that are messages: the user's next turn. Any other only ends a pause."""
     answers = (answer if isinstance(answer, list) else [answer] for answer in responses.values())
     return [item for items in answers for item in items if isinstance(item, Message)]
