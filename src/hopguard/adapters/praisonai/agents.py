@@ -61,7 +61,7 @@ def turn_of(agent: Any) -> PraisonTurn | None:
 
 
 class PraisonJob(PraisonFrame):
-    """Background work, whose agents start in the run that was opened when it was ordered."""
+    """Background work. Its agents start in the run that was opened when the work was ordered."""
 
     def __init__(self, run: Run, sender: AgentRun | None) -> None:
         super().__init__(run)
@@ -75,10 +75,11 @@ class PraisonSteps(PraisonFrame):
         super().__init__(run)
         self.last: AgentRun | None = None  # the step that finished last
         self.cache_scopes: dict[str, CacheScope] = {}
-        self.edits: dict[str, str] = {}  # of the user's words, by a hash of what each replaced
+        # The app's edits of the user's words, by a hash of each original.
+        self.edits: dict[str, str] = {}
 
     def skip(self, agent: str, edits: dict[str, str]) -> None:
-        """A step came from the cache. The next is not the first, and gets the words as edited."""
+        """Record a cached step, so that the next isn't the first, and gets the words as edited."""
         self.edits.update(edits)
         if self.last is None:
             self.last = self.run.start_agent(agent, fixed=True)
@@ -124,8 +125,10 @@ class PraisonTurn(PraisonFrame):
         self.calls_its_model = False  # the latest model call was its own, and not a judge's
         self.asked = AskedCalls(running)
         self.model_error: Exception | None = None  # of its latest model call
-        self.tool_rounds: int | None = None  # its model's answers with tool calls, once it has one
-        self.failure: Exception | None = None  # met in a tool call, where it can't be raised
+        # How many of its model's answers had tool calls; None before any answer.
+        self.tool_rounds: int | None = None
+        # Raised during a tool call, and kept to raise afterwards.
+        self.failure: Exception | None = None
 
     def turn_of(self, agent: Any) -> PraisonTurn | None:
         return self if agent is self.agent else None

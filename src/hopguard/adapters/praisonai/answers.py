@@ -18,7 +18,7 @@ from hopguard.adapters import PatchedCall, Run
 from hopguard.adapters.praisonai.failures import close_if_failed
 
 Shape = Callable[[str], Any]
-"""Turns the last answer into a method's result. ``None`` stands for one that can't hold text."""
+"""Turns the last answer into a method's result. A method that can't return text has ``None``."""
 
 _TYPED = ("output_json", "output_pydantic")
 _TYPED_STEP = tuple(prefix + name for prefix in ("", "_", "_yaml_") for name in _TYPED)
@@ -122,7 +122,7 @@ def _handed(sender: Any, receiver: Any, text: str) -> Any:
 
 
 def of_team(call: PatchedCall) -> Shape | None:
-    """With ``return_dict`` it returns each task's own result, and nothing for the whole."""
+    """Return a team's `Shape`. There is none for ``return_dict``, which has no overall result."""
     last = list(call.instance.tasks.values())[-1:]
     return None if _arguments(call).get("return_dict") or _is_typed(last) else str
 
@@ -157,7 +157,7 @@ def _latest(agent: Any) -> Any:
 
 
 def _store(agent: Any, text: str, *, persist: bool) -> None:
-    """Keep it as PraisonAI keeps an answer: an async run doesn't write it to the session."""
+    """Store the last answer as PraisonAI would: an async run doesn't write it to the session."""
     agent._append_to_chat_history({"role": "assistant", "content": text})
     if persist:
         agent._persist_message("assistant", text)
@@ -165,6 +165,6 @@ def _store(agent: Any, text: str, *, persist: bool) -> None:
 
 
 def _emit(agent: Any, text: str) -> None:
-    """A front end may read the agent's stream events in place of the chunks."""
+    """Emit the last answer as stream events, which a front end may read instead of chunks."""
     agent.stream_emitter.emit(StreamEvent(type=StreamEventType.DELTA_TEXT, content=text))
     agent.stream_emitter.emit(StreamEvent(type=StreamEventType.STREAM_END))

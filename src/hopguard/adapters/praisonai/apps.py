@@ -43,7 +43,7 @@ def attach(obj: Any, guard: Guard) -> Any:
 
 
 def _patch_early_imports() -> None:
-    """An app imports ``parallel_handoffs`` by name, as a rule before it instruments anything."""
+    """Patch ``parallel_handoffs`` in the modules that have already imported it by name."""
     name, home = PARALLEL_HANDOFFS.target, sys.modules["praisonaiagents.agent.handoff"]
     for module in sys.modules.copy().values():
         if not issubclass(type(module), ModuleType):
@@ -60,7 +60,7 @@ def clone(call: PatchedCall) -> Any:
 
 
 def guard_here(app: Any) -> Guard | None:
-    """Whatever is called inside a guarded run is guarded with it, or refused if it has another."""
+    """Return the guard of the run around this code, or else the guard of ``app``."""
     here = FRAMES.get()
     return here.run.guard if here else ADAPTER.guard_for(app, _marked_guard(app))
 
@@ -87,7 +87,8 @@ def require_guardable(app: Any, guard: Guard) -> None:
 
 def handoff_of(tool: Any) -> Any:
     """Return the ``Handoff`` that a tool was made from, if any."""
-    # PraisonAI labels only the tools that an agent's constructor made, and a cycle needs another.
+    # PraisonAI labels only the tools that an agent's constructor made. A cycle of handoffs needs a
+    # tool that is added later, so look in its closure.
     made = inspect.unwrap(tool) if inspect.isfunction(tool) else None
     if inspect.isfunction(made) and made.__qualname__.startswith("Handoff.to_tool_function."):
         return inspect.getclosurevars(made).nonlocals.get("self")

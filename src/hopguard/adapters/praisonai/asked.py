@@ -41,7 +41,7 @@ class AskedCalls:
         self._waiting = {n: call for n, call in enumerate(calls) if call.name != _BRIDGE}
 
     def reached_gate(self, name: str, arguments: Any) -> None:
-        """A hook may have changed the arguments, and then any call of that tool will do."""
+        """Tick off a call. If a hook has changed its arguments, any call of that tool will do."""
         named = [(n, call) for n, call in self._waiting.copy().items() if call.name == name]
         for n, _ in sorted(named, key=lambda found: not found[1].has(arguments)):
             if self._waiting.pop(n, None):  # unless a parallel call has just taken it

@@ -106,7 +106,7 @@ def submit(call: PatchedCall) -> Any:
 
 
 def start_job(call: PatchedCall, frame: PraisonFrame) -> Any:
-    """Only the job of ``spawn_subagent``. Any other may be a worker that serves other users."""
+    """Guard only the jobs of ``spawn_subagent``. Any other may be a worker for other users."""
     work = call["func"]
     if getattr(work, "__module__", None) != "praisonaiagents.tools.subagent_tool":
         return call.proceed()
@@ -115,7 +115,7 @@ def start_job(call: PatchedCall, frame: PraisonFrame) -> Any:
 
 
 def launch(call: PatchedCall) -> Any:
-    """A team's server calls its agents one by one, and never starts the team."""
+    """Guard each of a team's agents, since its server calls them and never starts the team."""
     team = call.instance
     if (guard := guard_here(team)) is not None:
         for agent in team.agents:

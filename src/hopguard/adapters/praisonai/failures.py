@@ -14,7 +14,7 @@ def note_outcome(turn: PraisonTurn) -> None:
     """Remember whether an agent has failed. Its later success in the same run makes up for that."""
     run, agent = turn.run, turn.agent
     error, rounds = turn.model_error, turn.tool_rounds
-    if error is None and rounds is None:  # an outer method of a turn that has been noted
+    if error is None and rounds is None:  # an inner method has already noted this turn's outcome
         return
     turn.model_error = turn.tool_rounds = None
     # Agents share a client, and with it `last_stop_reason`, so that alone proves nothing.

@@ -35,7 +35,7 @@ def from_agent(call: PatchedCall) -> Any:
 
 
 def in_parallel(call: PatchedCall) -> Any:
-    """Its prompts are the workers' tasks, and none of them is the user's words."""
+    """Run the handoffs with no user's words, since the prompts are the workers' tasks."""
     return _send(call, call["source"], "", answers.of_parallel_handoffs(call))
 
 
@@ -44,7 +44,8 @@ def _send(call: PatchedCall, sender: Any, words: Any, shape: answers.Shape) -> A
         return call.proceed()
 
     def hand_off() -> Any:
-        # The sender's model is not called, so nothing shows what its hooks would redact.
+        # The sender's model isn't called, so we can't see what its hooks would redact. Use its
+        # history only if it has no such hooks.
         if isinstance(turn := FRAMES.get(), PraisonTurn) and not may_edit_history(sender):
             recall(turn, user_turns(sender.chat_history))
         return call.proceed()

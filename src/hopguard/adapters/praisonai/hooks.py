@@ -50,7 +50,7 @@ class _PromptPass:
         self.prompt = prompt + "".join(f"{_OPEN}{text}{_CLOSE}" for _, _, text in self._quoted)
 
     def finish(self, given: str) -> str | None:
-        """Return the prompt without the quotes, or ``None`` if they can't be told from it."""
+        """Return the prompt without our quotes, or ``None`` if we can't find them all again."""
         texts = _QUOTE.findall(given) if self._quoted else []
         if len(texts) != len(self._quoted):
             return None
@@ -63,7 +63,10 @@ class _PromptPass:
         return prompt
 
     def leave_out(self, *, refused: bool) -> None:
-        """The hooks are to be asked again, with no quotes. Words ``refused`` are not restored."""
+        """Drop our quotes, so that the hooks can be asked again without them.
+
+        If the hooks ``refused`` the quoted words, those words are not restored.
+        """
         texts = {text for _, _, text in self._quoted}
         if refused:
             self._turn.running.screen(lambda text: "" if text in texts else text)
@@ -71,7 +74,7 @@ class _PromptPass:
 
 
 def input_guardrail(call: PatchedCall, frame: PraisonFrame) -> Any:
-    """It returns whether the prompt may pass, the prompt to use, and an error."""
+    """Watch the input guardrail, which returns ``(passed, prompt to use, error)``."""
     prompt = call["prompt"]
     if not isinstance(frame, PraisonTurn) or frame.agent is not call.instance:
         return call.proceed()
@@ -122,7 +125,10 @@ async def _before_agent(call: PatchedCall, turn: PraisonTurn, data: Any) -> Any:
 
 
 def _take_prompt(runner: Any, results: list[Any], hooks: _PromptPass) -> bool:
-    """PraisonAI goes on with the last prompt that any of the hooks returns."""
+    """Strip our quotes from the last prompt that a hook returns, which PraisonAI will use.
+
+    Returns False if the hooks blocked the prompt, or the quotes can't be found.
+    """
     if runner.is_blocked(results):
         return False
     changed = [r for r in results if r.output and "prompt" in (r.output.modified_input or ())]

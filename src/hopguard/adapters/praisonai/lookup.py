@@ -22,7 +22,8 @@ class ResolvedTool:
         self._agent = agent
         named = [(agent._get_tool_display_name(tool), tool) for tool in tools or ()]
         named += agent._iter_active_named_tools()
-        # An MCP server's tool answers first, and to the server's name for it even under a prefix.
+        # An MCP server's tool takes precedence, and answers to its own name even if it has a
+        # prefix.
         given = [*(tools or ()), *(agent.tools if isinstance(agent.tools, (list, tuple)) else ())]
         direct = set(map(id, given))
         served = [t for n, t in named if id(t) not in direct and _original_name(t, n) == asked]

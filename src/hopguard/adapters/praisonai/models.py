@@ -19,7 +19,7 @@ from hopguard.adapters.praisonai.replies import send
 Params = dict[str, Any]
 
 _ON_THE_WAY = ("beta", "chat", "completions", "responses")
-_HANDED = "[Handoff from "  # how the prompts begin that other agents left in a history
+_HANDED = "[Handoff from "  # starts each prompt that another agent left in a history
 
 
 def recall(turn: PraisonTurn, said: list[str]) -> None:
@@ -90,7 +90,7 @@ def built_params(call: PatchedCall, _: PraisonFrame) -> Params:
 
 
 def advisers(call: PatchedCall, frame: PraisonFrame) -> Any:
-    """A panel's reference models, whose advice is cached for whoever next has the same prompt."""
+    """Restore nothing for a panel's reference models: their advice is cached across users."""
     with (PraisonAside(frame) if isinstance(frame, PraisonTurn) else frame).here():
         return call.proceed()
 

@@ -21,7 +21,7 @@ from hopguard.adapters.praisonai.asked import AskedCall
 
 
 def _field(item: Any, name: str) -> Any:
-    """LiteLLM gives some parts as objects and some as dicts."""
+    """Read a field from an object or a dict, since LiteLLM gives both."""
     return item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)
 
 
@@ -30,7 +30,7 @@ class _Reply:
 
     def __init__(self, turn: PraisonTurn, *, hides_usage: bool = False) -> None:
         self._turn = turn
-        self._hides_usage = hides_usage  # we asked for it, and PraisonAI can't read that chunk
+        self._hides_usage = hides_usage  # we asked for the usage chunk, and PraisonAI can't read it
         self._text: list[str] = []
         self._calls: dict[int, AskedCall] = {}
         self._tokens: int | None = None
@@ -124,7 +124,7 @@ def send(create: Callable[..., Any], params: Mapping[str, Any]) -> Any:
     if (turn := _awaiting()) is None:
         return create(**params)
     streamed = bool(params.get("stream"))
-    # Only a budget is worth the risk that a server refuses this option.
+    # A server may refuse this option, so ask for usage only if a budget needs it.
     asks_usage = streamed and turn.run.counts_tokens and "stream_options" not in params
     if asks_usage:
         params = {**params, "stream_options": {"include_usage": True}}
@@ -148,7 +148,7 @@ async def responses_stream_async(call: PatchedCall, _: PraisonFrame) -> Any:
 
 
 def _report_gathered(gathered: tuple[Any, ...]) -> tuple[Any, ...]:
-    """PraisonAI has read the stream itself. Older versions drop the response, with its usage."""
+    """Report a stream that PraisonAI has read itself. Older versions drop the usage."""
     if (turn := _awaiting()) is not None:
         text, calls, response = (*gathered, None)[:3]
         message = {"content": text, "tool_calls": calls}

@@ -79,7 +79,7 @@ class _AgentMethodCall:
     ) -> None:
         self._run, self._agent, self._prompt = run, agent, prompt
         self._turn, self._steps, self._sender = turn, steps, sender
-        # A halt goes on through the framework's own frames, to the handoff or the team above.
+        # In a step or a handoff, let a halt pass up through the framework. Elsewhere, unwrap it.
         passes = steps is not None or (turn is not None and not turn.entry)
         self._leaving = nullcontext if passes else unwrapping
 
@@ -180,7 +180,7 @@ def _in_bare_thread(call: PatchedCall) -> Any:
 
 
 def agent_start(call: PatchedCall) -> Any:
-    """On a terminal, ``start`` calls ``chat`` in a bare thread, which only its keywords reach."""
+    """Pass our context in a keyword: on a terminal, ``start`` calls ``chat`` in a bare thread."""
     if guard_here(call.instance) is None:
         return call.proceed()
 
@@ -217,7 +217,7 @@ def team_method(
 
 
 def team_tasks(call: PatchedCall) -> Any:
-    """The app runs a team's tasks itself. They have no words of the user's, and no one answer."""
+    """Guard tasks that the app runs itself. They have no user's words, and no last answer."""
     return team_method(call, None, lambda _: None)
 
 

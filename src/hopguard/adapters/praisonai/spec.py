@@ -22,7 +22,7 @@ PARALLEL_HANDOFFS = Patch(
     entry=True,
     why="It makes each handoff in a task of its own, which would pass for another user's work.",
 )
-"""For PraisonAI's own module, and for each that has imported the function already."""
+"""Put on PraisonAI's own module, and on each that has already imported the function."""
 
 _AT_THE_CALL = "It must join the request where it is called: `gather` runs it in another task."
 _RUNS = [
@@ -179,7 +179,7 @@ MCP_CALL = Patch(
     ".tools:mcp_call",
     why="Over SSE and WebSockets, PraisonAI passes on a server's error as if it were a result.",
 )
-"""For the class of an MCP tool's session, which is imported only by apps that have one."""
+"""Put on the class of an MCP tool's session, which only apps that have one import."""
 
 _NO_ANSWER = "No hook gets each answer of a model, with its tool calls and its usage."
 _MODELS = [

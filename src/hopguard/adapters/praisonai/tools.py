@@ -1,7 +1,7 @@
 """The gate on tools, and the handoffs that a model asks for.
 
-It stands after PraisonAI's hooks, approvals and guardrails, since each of those can rewrite a
-call's arguments. No public hook does.
+The gate runs after PraisonAI's hooks, approvals and guardrails, since each of those can rewrite a
+call's arguments. No public hook runs that late.
 """
 
 from __future__ import annotations
@@ -57,7 +57,10 @@ class _ToolAttempt(PraisonFrame):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Nothing of ours is raised here, where it would leave a call without its result."""
+        """Run the attempt.
+
+        Our errors become refusals, since raising would leave it with no result.
+        """
         error: BaseException | None = None
         try:
             with self.here(), self._blocks:
@@ -112,7 +115,7 @@ class _ToolAttempt(PraisonFrame):
         if target.handoff:
             require_guardable(target.handoff.agent, self.run.guard)
         elif target.tool is None and name.startswith("transfer_to_"):
-            # Any other goes on to the gate, as an MCP server may answer to a name that it hides.
+            # Any other unknown name goes to the gate: an MCP server may have tools that it hides.
             self.turn.running.failed_call(name, arguments, receivers=target.receivers())
         self.served = target.served
         if self.served and (session := getattr(target.tool, "session", None)) is not None:
@@ -120,7 +123,10 @@ class _ToolAttempt(PraisonFrame):
         return target
 
     def _how(self, target: ResolvedTool, arguments: Any) -> Kwargs:
-        """The receiver starts now, so that an attempt that the framework refuses counts too."""
+        """Return the arguments of `start_agent` for the receiver.
+
+        It starts now, so that an attempt that the framework refuses counts too.
+        """
         return {
             "name": target.handoff.agent.name,
             "under": self._tool or self.turn.running,
@@ -170,7 +176,7 @@ def _correction_in(result: Any, run: Run) -> Violation | None:
 
 
 def _refusal(error: Exception) -> dict[str, Any]:
-    """PraisonAI neither retries a result like this nor holds it against the tool."""
+    """Return a refusal in the form that PraisonAI neither retries nor counts as a tool failure."""
     text = result_for(error) if isinstance(error, Violation) else str(error)
     return {"error": text, "permission_denied": True}
 
@@ -221,8 +227,8 @@ def guardrails(call: PatchedCall) -> Any:
         return None, dict(arguments)
     if _unjudged(agent) is not None:
         return _judge(agent, call, runs_here=True)
-    # Code that the model wrote asks, and then calls the tool by itself. In a clone it asks the
-    # agent that was cloned.
+    # Code that the model wrote runs this check, and then calls the tool by itself. In a cloned
+    # agent, it runs the original agent's check.
     caller = here.turn.agent if isinstance(here, _ToolAttempt) else agent
     return _attempt(caller, lambda: _judge(caller, call, runs_here=False))
 
@@ -238,9 +244,10 @@ def _judge(agent: Any, check: PatchedCall, *, runs_here: bool) -> Any:
 
 
 async def approval_async(call: PatchedCall, _: PraisonFrame) -> Any:
-    """The async path runs the guardrails next, in a thread, whose context never reaches the tool.
+    """Run the guardrails and then the gate from here, for an async call.
 
-    So they are run from here, ahead of the gate, and skipped there.
+    PraisonAI would run the guardrails next, in a thread whose context never reaches the tool. They
+    are skipped there.
     """
     agent, name = call.instance, call["function_name"]
     verdict, attempt = await call.proceed(), _unjudged(agent)
@@ -265,7 +272,7 @@ async def mcp_call(call: PatchedCall, frame: PraisonFrame) -> Any:
 
 
 def bridge(call: PatchedCall, _: PraisonFrame) -> Any:
-    """Calls from the model's code in a subprocess are served by a bare thread."""
+    """Carry our context to the bare thread that serves calls from the model's subprocess."""
     if (ask := call["policy_hook"]) is None:
         return call.proceed()
     return call.proceed(policy_hook=functools.partial(contextvars.copy_context().run, ask))
