@@ -137,7 +137,7 @@ class _Response:
         # A stream's agent starts with its first chunk, after the headers have been handed over.
         if len(self._held) > 1:
             request.check()
-            # A framework sends its 500 first, and only then raises the blocked tool behind it.
+            # For a blocked tool, a framework sends its 500 before it raises. So hold a 500 back.
             if self._held[0]["status"] != 500 or not request.ledger.violations:
                 await self._flush()
 

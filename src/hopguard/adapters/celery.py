@@ -62,7 +62,7 @@ def attach(
 
 
 class _TaskRun:
-    """One run of one message. It is kept on Celery's own request, and lasts as long."""
+    """One run of one message. It is stored on Celery's request object, and lasts as long."""
 
     incoming: IncomingCall | None = None
     failed = False
@@ -94,7 +94,7 @@ class _Courier:
             raise
 
     def refuse_retry(self, cause: BaseException | None) -> None:
-        """The same envelope would meet the same refusal, as often as max_retries allows."""
+        """Raise instead of retrying a violation: the same envelope would be refused every time."""
         if scope := open_scope(self._config):
             scope.request.check()
         if violation := violation_in(cause):
@@ -130,7 +130,10 @@ class _Courier:
         return delivery.incoming.onward(self._max_age, due)
 
     def _aftermath(self) -> AbstractContextManager[None]:
-        """Celery calls an errback that takes (request, exc, traceback) in place."""
+        """Reopen a failed task's request for an errback that Celery calls in place.
+
+        Celery does that with an errback that takes ``(request, exc, traceback)``.
+        """
         delivery = self._running()
         if delivery and delivery.failed and delivery.incoming and not open_scope(self._config):
             return delivery.incoming.anew().inside()
@@ -153,7 +156,7 @@ def _delivery(request: Any) -> _TaskRun | None:
 
 
 def _due(countdown: float | None, eta: Any) -> float:
-    """The ETA goes into the envelope's date, since anyone on the broker can edit Celery's own."""
+    """Return when a task is due. It is sealed, as anyone on the broker can edit Celery's ETA."""
     from celery.utils.time import maybe_iso8601, maybe_make_aware
 
     if countdown:

@@ -28,8 +28,8 @@ def attach(client: Any, guard: Guard, *, hosts: Iterable[str]) -> Any:
     listed = parse_hosts(hosts)
     hooks = _ClientHooks(claim(client, guard), listed)
     is_async = inspect.iscoroutinefunction(client.send)
-    # Nearest the wire, so that the app's own hooks, which may log headers or raise for a status,
-    # come neither between the envelope and its destination nor ahead of a violation.
+    # Our hooks go nearest the network. The app's own hooks may log headers or raise for a status,
+    # so they must not see the envelope or run before a violation is raised.
     client.event_hooks["request"].append(hooks.leave_async if is_async else hooks.leave)
     client.event_hooks["response"].insert(0, hooks.back_async if is_async else hooks.back)
     return client

@@ -18,7 +18,7 @@ from hopguard.core.errors import ConfigurationError, Violation
 
 
 def claim(obj: Any, guard: Guard, *, sends: bool = True) -> GuardConfig:
-    """Note that ``obj`` carries this guard's envelopes. A message has room for one."""
+    """Mark ``obj`` as carrying this guard's envelopes. A message can hold only one guard's."""
     if sends:
         sealer_of(guard._config)
     if marks := marks_of(obj):
@@ -106,7 +106,7 @@ class Admission:
 
 
 def extend(obj: Any, mixin: type) -> None:
-    """Put ``mixin`` ahead of one object's class, since Python looks for __call__ only there."""
+    """Give one object a subclass with ``mixin`` first: Python looks up __call__ on the class."""
     kind = type(obj)
     looks = {"__module__": kind.__module__, "__doc__": kind.__doc__}
     obj.__class__ = type(kind.__name__, (mixin, kind), looks)

@@ -11,7 +11,8 @@ def check_version(distribution: str, tested: str) -> None:
     from packaging.specifiers import SpecifierSet
 
     if (version := _installed(distribution)) is None:
-        return  # as in a frozen app. What the adapter needs of it is still checked.
+        # No metadata, as in a frozen app; the names that the adapter needs are still checked.
+        return
     unmet = [part for part in SpecifierSet(tested) if not part.contains(version, prereleases=True)]
     if any(not part.operator.startswith("<") for part in unmet):
         raise unsupported(distribution, tested, "is too old")

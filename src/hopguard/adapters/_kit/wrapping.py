@@ -15,14 +15,14 @@ from hopguard.core.turns import AgentTurn
 
 
 class WrappingTool(NamedTuple):
-    """The call of a decorated tool, or of a framework's, in whose body the code runs."""
+    """The running call of a decorated tool, or of a framework's, that this code is inside."""
 
     gated: GatedCall
     run: ToolRun | None  # if it is a framework's
 
     @classmethod
     def here(cls, scope: Scope) -> WrappingTool | None:
-        """Return the innermost one, unless an agent has started under it."""
+        """Return the innermost running tool call, unless an agent has started under it."""
         marked = cast("tuple[GatedCall, AgentTurn | None] | None", otel.get_value(RUNNING_TOOL))
         found = [cls(marked[0], None)] if marked and marked[1] is scope.turn() else []
         found += [cls(run._gated, run) for run in current_tools()]
@@ -55,7 +55,7 @@ class WrappingTool(NamedTuple):
         )
 
     def settle(self, tool: str, *, failed: bool) -> None:
-        """Keep a failure out of ``ran``, though the body may return the server's error as text."""
+        """Keep a failed call out of ``ran``, even if the body returns its error as text."""
         if self.stands_for(tool):
             self.gated.failed = failed
 
@@ -67,5 +67,5 @@ class WrappingTool(NamedTuple):
 
 
 def _plain(name: str) -> str:
-    """Frameworks rewrite a name to suit their models' providers."""
+    """Normalise a tool's name, since frameworks rewrite names to suit their models' providers."""
     return re.sub(r"[\W_]", "_", name.lower())
