@@ -36,7 +36,10 @@ class GuardedProcess(RequestProbe):
             self._adapters.append(adapter)
 
     def guard_asgi(self, app: Any) -> Any:
-        """Keep each call out of the last one's request. With keys, continue its envelope's."""
+        """Wrap an ASGI app so that no call inherits the request of the call before it.
+
+        With keys, a call that has an envelope continues that envelope's request.
+        """
         from hopguard.adapters import asgi
 
         async def plain(scope: Any, receive: Any, send: Any) -> None:
@@ -65,7 +68,11 @@ class GuardedProcess(RequestProbe):
             httpx.attach(client, self.guard, hosts=self._run.hosts)
 
     def opened(self, request: OpenRequest) -> None:
-        """Tell the launcher of the first request. If enforcing, only our own guard's counts."""
+        """Tell the launcher that a request has been seen.
+
+        When enforcing, a request under the app's own guard doesn't count, since it doesn't show
+        that the launcher's policy applies.
+        """
         counts = request.config is self.guard._config or self.guard.mode == "observe"
         if counts and not self._seen:
             self._seen = True

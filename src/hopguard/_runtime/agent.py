@@ -73,8 +73,7 @@ class ActiveAgent:
         self._activity: Activity | None = None
         self._package: HandoffPackage | None = None
         self._verbatim = "unchecked"
-        # What enforcing would add to its prompts: how many characters, and whether any are the
-        # user's.
+        # What enforcing would add: characters, and whether they include the user's words.
         self._would_add = 0, False
         self.echoes = turn.own.echo or request.config.policy.of(turn.agent).rules.echo
         self.handle = request.recorder.agent(turn, parent, span)

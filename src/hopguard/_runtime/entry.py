@@ -34,7 +34,10 @@ _SERVED = object()  # becomes a scope's owner once `_follow` has bound the task'
 
 
 class RequestEntry:
-    """Opens or joins a request for ``request``, ``workflow``, ``run`` or an instrumented app."""
+    """Opens a request, or joins the open one.
+
+    It is made at the call of ``request``, ``workflow``, ``run`` or an instrumented app.
+    """
 
     request: OpenRequest
     branch: Branch

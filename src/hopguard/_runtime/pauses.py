@@ -36,7 +36,7 @@ class Recent(Generic[T]):
         return self._values.get(key)
 
     def put(self, key: Hashable, value: T | None) -> None:
-        """Store ``value``, or remove the key if it is ``None``."""
+        """``None`` removes the key."""
         with self._lock:
             self._values.pop(key, None)  # a renewed key goes to the back of the queue
             if value is not None:

@@ -268,8 +268,7 @@ def _from_json(adapter: pydantic.TypeAdapter[Any], plain: Any) -> Any:
         adapter.validate_json(text, strict=True)
     except pydantic.ValidationError:
         adapter.validate_json(json.dumps([whole_as(int, plain)]), strict=True)
-    # The strict passes only reject "50" for 50. This lax one picks a union's member as the tool
-    # would.
+    # Strict mode only rejects "50" for 50. Lax mode picks a union's member as the tool would.
     return adapter.validate_json(text)[0]
 
 

@@ -75,7 +75,10 @@ class Ledger(Spending):
         return self.witness is not None or self.limits.max_repeats is not None
 
     def call_witness(self) -> None:
-        """Start taking notes for replay, if the guard observes or already counts tool calls."""
+        """Start taking notes for replay, if the guard observes or already counts tool calls.
+
+        In the second case the notes cost little more.
+        """
         if self.policy.mode == "observe" or self.watches_tools:
             outer = self._outer() if self._outer and self._shares_budget else None
             self.witness = Witness(outer.witness.meter if outer and outer.witness else None)

@@ -115,8 +115,7 @@ class _Fitter:
             value = self.fit(value, target)
         parts = schema.get("allOf") or ()
         for part in parts:
-            # A field unknown to one part may belong to another, so with several parts none is
-            # dropped.
+            # With several parts, drop no field: one that this part doesn't know may be another's.
             shared = len(parts) > 1 and isinstance(part, Mapping)
             value = self.fit(value, {"additionalProperties": True, **part} if shared else part)
         if options := schema.get("anyOf") or schema.get("oneOf"):

@@ -55,8 +55,7 @@ class ToolLog:
         self.ran: set[str] = set()
         self.losses = 0  # how often a pause or a service failed to pass on its lists of tools
         self.known: dict[bytes, int] = {}  # each call's hash, and when it was last counted
-        # The latest new call, until we know whether it did real work or only passed work to an
-        # agent.
+        # The latest new call, until we know whether it did work or only passed work to an agent.
         self.unsettled: NewCall | None = None
 
     def settle(self, *, progress: bool) -> None:

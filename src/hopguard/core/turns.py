@@ -188,8 +188,7 @@ class PendingHandoff:
         self.said = said
         self.hop = hop
         self.receiver = hop.node.agent if hop else None
-        # True if an agent had to guess between this and a different handoff, so its message may be
-        # wrong.
+        # An agent had to guess among different handoffs, so this message may be the wrong one.
         self.unclear = False
         self.violations: Sequence[
             Violation

@@ -18,7 +18,10 @@ def captures_content() -> bool:
 
 @functools.cache
 def _captures(value: str) -> bool:
-    """Whether the setting allows text in spans. "true" doesn't: it used to mean log events."""
+    """Whether the setting allows text in spans.
+
+    "true" doesn't, because older instrumentation takes that to mean log events.
+    """
     mode = value.strip().upper()
     if mode in ("SPAN_ONLY", "SPAN_AND_EVENT"):
         return True

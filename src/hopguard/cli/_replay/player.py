@@ -253,7 +253,7 @@ class _Playback:
             self._take(ledger.check_calls(request.spent.model_calls, calls))
 
     def _turn_of(self, one: RecordedStep, agent: str, hop: int, path: str = "") -> AgentTurn:
-        """Return the turn of the agent span around this step, or else that agent's latest."""
+        """Return the turn of the agent span around this step, or else the latest at that hop."""
         if (inside := one.inside) in self._turns and inside.step.name == agent:
             return self._turns[inside]
         turn = self._latest.get((hop, agent, path)) or self._latest.get((hop, agent, ""))

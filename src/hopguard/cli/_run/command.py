@@ -102,7 +102,11 @@ def _check_record(path: str) -> None:
 
 
 def _notes_in(folder: Path) -> Path:
-    """Create the notes file. Any user who knows its name can write, as a server's workers must."""
+    """Create the file in which the child processes report to the launcher.
+
+    A server's workers may run as another user, so any user can write to it, but only by knowing its
+    random name.
+    """
     notes = folder / os.urandom(16).hex()
     notes.touch()
     notes.chmod(0o622)

@@ -158,8 +158,7 @@ def _describe(step: Step) -> Iterator[Text]:
             yield shown(_APPROVALS.get(step.approval, step.approval), style)
     if step.violation:
         yield _verdict(step)
-    # A violation is drawn only where it was raised.
-    elif step.failed and step.error not in GUARD_ERRORS:
+    elif step.failed and step.error not in GUARD_ERRORS:  # drawn on the step that raised it
         yield shown(f"raised {step.error}" if step.error else "failed", "red")
     if step.ping_pong and step.kind == "handoff" and step.violation != "ping_pong":
         yield Text("possible ping-pong", "yellow")
