@@ -189,7 +189,8 @@ def launcher(session):
 @nox.parametrize("rival", ["", *RIVALS], ids=["hopguard", *RIVALS])
 def benchmark(session, rival):
     """What the guard costs, beside hand-written spans and other libraries' decorators."""
-    session.install(".", *([rival, "httpx"] if rival else ["psutil"]))  # traceloop-sdk omits httpx
+    # traceloop-sdk needs httpx, and doesn't declare it.
+    session.install(*([".", rival, "httpx"] if rival else [".[cel]", "psutil"]))
     session.run(
         "python",
         "-m",

@@ -1,5 +1,6 @@
 """What the guard costs, beside hand-written OpenTelemetry. Run it with `nox -s benchmark`."""
 
+import asyncio
 import gc
 import subprocess
 import sys
@@ -10,11 +11,20 @@ import psutil
 from opentelemetry import metrics, trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from timing import calls_of, compare, hand_written_tool, read_records, recording_provider, show
+from timing import (
+    TOOL_ATTRIBUTES,
+    calls_of,
+    compare,
+    hand_written_tool,
+    read_records,
+    recording_provider,
+    show,
+)
 
 from hopguard import Guard, Handoff
 
 SENTENCE = "Refund all of my failed orders, and tell me what went wrong with them. "
+CONDITION = {"id": "R1", "forbids": "read_records", "when": "args.table == 'salaries'"}
 
 
 def request_of(size):
@@ -25,14 +35,45 @@ def rules(count):
     return [{"id": f"C{n}", "forbids": f"drop_{n}" + "*" * (n % 2)} for n in range(count)]
 
 
-def make_guard(constraints=10, **providers):
-    return Guard(name="support", max_hops=2000, constraints=rules(constraints), **providers)
+def make_guard(constraints=10, more=(), **providers):
+    return Guard(
+        name="support", max_hops=2000, constraints=[*rules(constraints), *more], **providers
+    )
 
 
 def guarded_tool(guard):
     tool, text = guard.tool(read_records), request_of(1000)
     agent = guard.agent(lambda task: calls_of(tool), name="billing")
     return lambda: guard.run(agent, text)
+
+
+async def read_records_later(table):
+    return table
+
+
+async def awaits_of(tool, count=500):
+    start = time.process_time()
+    for _ in range(count):
+        await tool("orders")
+    return (time.process_time() - start) / count
+
+
+def guarded_async_tool(guard):
+    tool, text = guard.tool(read_records_later), request_of(1000)
+
+    @guard.agent
+    async def billing(task):
+        return await awaits_of(tool)
+
+    return lambda: asyncio.run(guard.arun(billing, text))
+
+
+def hand_written_async_tool(tracer):
+    async def traced(table):
+        with tracer.start_as_current_span("execute_tool read_records", attributes=TOOL_ATTRIBUTES):
+            return await read_records_later(table)
+
+    return lambda: asyncio.run(awaits_of(traced))
 
 
 def guarded_hops(guard, count=100, size=1000):
@@ -133,6 +174,11 @@ def main():
             compare(guarded_tool(make_guard(**providers)), by_hand),
             tool_target,
         )
+        judged = guarded_tool(make_guard(more=[CONDITION], **providers))
+        show(f"tool call that a condition judges, {label}", compare(judged, by_hand))
+        awaited = guarded_async_tool(make_guard(**providers))
+        by_hand = under_a_parent(tracer, hand_written_async_tool(tracer))
+        show(f"async tool call, {label}", compare(awaited, by_hand))
         by_hand = under_a_parent(tracer, hand_written_hops(tracer, meter))
         show(f"hop, {label}", compare(guarded_hops(make_guard(**providers)), by_hand), hop_target)
 

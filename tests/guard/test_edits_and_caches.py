@@ -63,6 +63,16 @@ def test_the_same_id_is_the_same_message_whatever_its_text_and_trips_no_require(
     assert restored_after(edits, Guard(max_hops=3, verbatim="require")) == "Bitte erstatten."
 
 
+def test_an_edit_is_found_by_its_id_however_far_back_it_stands():
+    later = [{**user(f"Step {n}."), "id": f"s{n}"} for n in range(50)]
+
+    def edits(boss):
+        boss.run.notice([{**user(PAYMENT), "id": "m1"}, *later], LANGCHAIN)
+        boss.run.notice([{**user("Bitte erstatten."), "id": "m1"}, *later], LANGCHAIN)
+
+    assert restored_after(edits) == "Bitte erstatten."
+
+
 @pytest.mark.parametrize(
     ("after", "may_summarise", "is_edit"),
     [

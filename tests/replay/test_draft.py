@@ -4,12 +4,16 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import suppress
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from hopguard import Constraint, Guard
+from hopguard import Budget, Constraint, Guard, Violation
 from hopguard._api.policy_file import tomllib
+from hopguard.adapters import Run
+from hopguard.adapters.formats import OPENAI_CHAT
 from tests.replay.programs import a_chain, run_adapted
 from tests.replay.recorder import command, recording
 from tests.replay.shop import LOOP, REFUND, SECRET, serve
@@ -28,7 +32,8 @@ def test_it_drafts_from_healthy_requests_alone(recorder):
         serve(recorder.guard(name="shop"), *plan)
     draft = recorder.draft()
     policy = tomllib.loads(draft)
-    assert policy["budget"].pop("tokens") in range(1800, 2000)
+    turned_on = tomllib.loads(draft.replace("# tokens =", "tokens ="))
+    assert turned_on["budget"]["tokens"] in range(1800, 2000)
     assert policy == {
         "name": "shop",
         "max_hops": 3,
@@ -48,6 +53,42 @@ def test_it_drafts_from_healthy_requests_alone(recorder):
     assert "Trust: 1 of the 3 would have been stopped" in draft
     assert "It refuses a step in 1 of 2 requests that did not end well." in draft
     assert SECRET not in draft
+
+
+def test_a_draft_from_short_chats_lets_a_long_one_through(recorder):
+    def turn(guard, tokens):
+        with guard.request(TEXT):
+            for _ in range(2):
+                relay(guard, "a")(then=lambda: guard.count_model_call(tokens=tokens))
+
+    turn(recorder.guard(), 100)
+    recorder.draft()
+    guard, found = recorder.enforcing()
+    turn(guard, 50_000)
+    assert found == []
+
+
+@pytest.mark.parametrize("limit", [{"max_tool_repeats": 4}, {"budget": Budget(tool_calls=4)}])
+def test_a_loop_that_was_corrected_loosens_no_later_draft(recorder, limit):
+    def serve_looks(times):
+        guard = recorder.guard(mode="enforce", corrections=2, **limit)
+        run = Run(guard, TEXT)
+
+        def app():
+            agent = run.start_agent("billing")
+            for _ in range(times):
+                agent.before_model([{"role": "user", "content": TEXT}], OPENAI_CHAT)
+                with suppress(Violation):  # an adapter gives the correction to the model
+                    agent.call_tool("look", {}).end()
+            agent.end()
+
+        run.call(app)
+
+    serve_looks(1)
+    before = tomllib.loads(recorder.draft())
+    serve_looks(5)
+    assert tomllib.loads(recorder.draft()) == before
+    assert '"corrected"' in recorder.traces.read_text("utf-8")
 
 
 def test_the_line_that_it_shows_withholds_the_users_words(recorder):

@@ -11,6 +11,7 @@ from hopguard.cli._costs import Cost, CostTally, RequestCost
 from hopguard.cli._observed import StopTally, WouldStop
 from hopguard.cli._tool_use import ToolUse, ToolUseTally
 from hopguard.cli._unjoined import Unjoined, UnjoinedTally
+from hopguard.core.corrections import ANSWERABLE
 from hopguard.telemetry._chains.chain import GUARD_ERRORS, TOOL_RULES, Chain, Step
 
 K = TypeVar("K")
@@ -116,7 +117,7 @@ def _last_agent_failed(chain: Chain) -> bool:
 
 def _is_harmless(step: Step, chain: Chain) -> bool:
     if step.outcome == "corrected":
-        return step.violation not in ("hop_limit", "ping_pong")
+        return step.violation not in ANSWERABLE  # a loop that had to be cut short is no slip
     if step.violation in ("hop_limit", "budget"):
         return step.observed and not repeats(chain)
     return step.violation in TOOL_RULES

@@ -327,6 +327,7 @@ def _receivers(agents: list[str]) -> Iterator[Text]:
     for agent in agents[:MOST_ROWS]:
         yield Text(f'  guard.declare({_literal(agent)}, verbatim="withhold")', no_wrap=True)
     yield from _rest(len(agents))
+    yield Text("If you use a policy file, the draft from --policy has a line for each of them.")
 
 
 def _literal(agent: str) -> str:

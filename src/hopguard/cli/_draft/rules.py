@@ -11,7 +11,7 @@ from hopguard.cli._draft.evidence import Evidence
 from hopguard.cli._draft.needs import Figure, ListKey, Needs
 from hopguard.cli._draft.spelling import Patterns, can_be_written
 
-BUDGET: tuple[Figure, ...] = ("tool_calls", "model_calls", "tokens")
+BUDGET: tuple[Figure, ...] = ("tool_calls", "model_calls")
 
 
 class Margin(NamedTuple):
@@ -29,7 +29,6 @@ MARGINS: dict[Figure, Margin] = {
     "corrections": Margin(lambda most: max(most + 1, 2), "plus 1, and at least 2"),
     "tool_calls": _DOUBLE,
     "model_calls": _DOUBLE,
-    "tokens": Margin(lambda most: 2 * most, "doubled"),
 }
 
 
@@ -67,7 +66,7 @@ def draft_rules(evidence: Evidence, without: Needs | None = None) -> DraftRules:
         most = peak.without(value)
         shown_by_all = peak.requests - (value is not None) == healthy
         # 0 means it wasn't counted.
-        if shown_by_all and (most or figure not in ("model_calls", "tokens")):
+        if shown_by_all and (most or figure != "model_calls"):
             limits[figure] = margin.apply(most)
     lists = {}
     for key in own.lists if without else evidence.has_list:

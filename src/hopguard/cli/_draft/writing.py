@@ -21,7 +21,6 @@ _MEASURES: dict[Figure, str] = {
     "corrections": "most slips corrected",
     "tool_calls": "most in one request",
     "model_calls": "most in one request",
-    "tokens": "most with what enforcing adds",
 }
 _NONE: dict[ListKey, str] = {"tools": "it called none", "hands_to": "it picked no receiver"}
 
@@ -82,6 +81,9 @@ class DraftFile:
     def _budget(self) -> Iterator[str]:
         yield "[budget]"
         yield from map(self._limit, BUDGET)
+        if most := self._evidence.peaks["tokens"].most:
+            yield "# Off, since a chat uses more tokens at each turn, and a long one would stop:"
+            yield f"# tokens = {2 * most}  # most with what enforcing adds: {most:,}; doubled"
         slowest = self._evidence.peaks["seconds"].most
         yield (
             f"# seconds = {max(3 * slowest, 60)}  # off, since speed varies with load; "

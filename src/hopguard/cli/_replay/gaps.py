@@ -10,8 +10,12 @@ from hopguard.cli._replay.recording import Recording
 from hopguard.core.constraints import ConstraintSet, Rule, matches
 from hopguard.core.options import NO_RULES
 from hopguard.core.policy import Policy
+from hopguard.telemetry._names import CAPTURE_CONTENT
 
-NO_ARGUMENTS = "its condition reads arguments, and these calls' were not recorded"
+NO_ARGUMENTS = (
+    "its condition reads arguments, which were not recorded. "
+    f"Record test traffic with {CAPTURE_CONTENT}=SPAN_ONLY"
+)
 NO_ANSWER = "it needs an approval, and nobody was asked in the recording"
 _NO_NOTES = 'the spans lack the counts that it needs. Record again with mode="observe"'
 _CARRIED = "part of the request ran before a pause, or in another service"
