@@ -53,9 +53,14 @@ class Bench:
         app = self.driver.team(world or handoff(Call("read_records")), **options)
         return self.driver.instrument(app, guard) if guard else app
 
+    def warm_up(self, guard):
+        """The first run after the patches change is slower, and a real app changes them once."""
+        self.driver.run(self.build(guard), REQUEST, self.style)
+
     def run(self, guard, patched=False):
         def timer():
             self.patch(guard or patched)
+            self.warm_up(guard)
             app = self.build(guard)
             return seconds_of(lambda: self.driver.run(app, REQUEST, self.style))
 
@@ -64,6 +69,7 @@ class Bench:
     def build_and_run(self, guard):
         def timer():
             self.patch(guard)
+            self.warm_up(guard)
             return seconds_of(lambda: self.driver.run(self.build(guard), REQUEST, self.style))
 
         return timer

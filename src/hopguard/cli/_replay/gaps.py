@@ -14,7 +14,7 @@ from hopguard.telemetry._names import CAPTURE_CONTENT
 
 NO_ARGUMENTS = (
     "its condition reads arguments, which were not recorded. "
-    f"Record test traffic with {CAPTURE_CONTENT}=SPAN_ONLY"
+    f"Record test traffic with {CAPTURE_CONTENT}=SPAN_ONLY, which records users' text too"
 )
 NO_ANSWER = "it needs an approval, and nobody was asked in the recording"
 _NO_NOTES = 'the spans lack the counts that it needs. Record again with mode="observe"'
