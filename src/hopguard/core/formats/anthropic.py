@@ -1,4 +1,4 @@
-"""Anthropic's Messages API. It takes its system prompt apart from the list."""
+"""Anthropic's Messages API, which takes the system prompt separately from the message list."""
 
 from __future__ import annotations
 

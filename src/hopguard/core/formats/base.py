@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from hopguard.core.verbatim import GAP
 
 PartKind = Literal["text", "call", "result", "thought", "compaction", "attachment", "other"]
-Part = tuple[PartKind, Any]  # with its text, or the ID of its call
+Part = tuple[PartKind, Any]  # a part's kind, and its text or the ID of its tool call
 
 _ROLES = {
     "user": "user",
@@ -28,12 +28,12 @@ class ChatMessage(NamedTuple):
     text: str
     calls: tuple[Any, ...] = ()  # IDs of the tool calls that it makes
     results: tuple[Any, ...] = ()  # IDs of the tool calls that it answers
-    id: Any = None  # the framework's, if that stays the same when the text is edited
+    id: Any = None  # the framework's ID for the message, if editing the text leaves the ID as is
     kind: Literal["message", "quote", "item", "reasoning", "compaction"] = "message"
-    """A ``quote`` is in the user's role, but is an agent's. An ``item`` can hold no text.
+    """A ``quote`` has the user's role, but an agent wrote it. An ``item`` can't hold text.
 
-    The provider needs a ``reasoning`` item beside the next, and reads nothing before a
-    ``compaction``.
+    The provider needs a ``reasoning`` item to stay beside the item that follows it. The provider
+    reads nothing that comes before a ``compaction``.
     """
 
     @property
@@ -47,7 +47,10 @@ def field(item: Any, name: str) -> Any:
 
 
 def fields_of(model: Any) -> dict[str, Any]:
-    """Return a pydantic model's fields, for reading. A model is slow to say that it lacks one."""
+    """Return a pydantic model's fields as a dict, for reading only.
+
+    Looking up a missing field is slow on the model itself.
+    """
     return {**vars(model), **extra} if (extra := model.__pydantic_extra__) else vars(model)
 
 
@@ -57,7 +60,7 @@ def replaced(item: Any, **fields: Any) -> Any:
         return {**item, **fields}
     duplicate = copy.copy(item)
     for name, value in fields.items():
-        object.__setattr__(duplicate, name, value)  # a frozen class's own would refuse
+        object.__setattr__(duplicate, name, value)  # a frozen class's __setattr__ would raise
     return duplicate
 
 
@@ -170,9 +173,9 @@ class MessageFormat:
         return replaced(part, text=text)
 
     def without_tools(self, item: Any) -> Any:
-        """Return what was said beside a message's calls or results, or ``None`` if nothing was.
+        """Return the message without its tool calls and results, or ``None`` if nothing is left.
 
-        Thoughts go too: they led to the calls, and a message may not end on one.
+        Thoughts are removed too, because they led to the calls and a message may not end with one.
         """
         dropped = ("call", "result", "thought")
         parts = [part for part in self.parts(item) if self.read_part(part)[0] not in dropped]

@@ -11,7 +11,7 @@ _ATTACHMENTS = ("image", "document", "video", "audio")
 
 
 class BedrockConverse(MessageFormat):
-    always_merged = True  # its roles must alternate
+    always_merged = True  # Bedrock requires the user's and the assistant's messages to alternate
 
     def read_part(self, part: Any) -> Part:
         if not isinstance(part, Mapping):
@@ -36,7 +36,10 @@ class BedrockConverse(MessageFormat):
         return super().with_part_text(part, text)
 
     def with_parts(self, item: Any, parts: list[Any]) -> Any:
-        """A cache point marks the block before it, and goes if there is none."""
+        """Copy a message with these parts, dropping any cache point that has no block to mark.
+
+        A cache point marks the block just before it.
+        """
         blocks: list[Any] = []
         for block in self._as_parts(parts, item):
             if "cachePoint" not in block or (blocks and "cachePoint" not in blocks[-1]):

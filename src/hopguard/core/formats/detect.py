@@ -1,4 +1,4 @@
-"""Telling the format of a list from its messages, where no adapter names it."""
+"""Detecting the format of a message list, when no adapter has named the format."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _BY_PART: dict[Any, MessageFormat] = {
 
 
 def format_of(item: Any) -> MessageFormat:
-    """A message of nothing but text is the same in several formats, and reads as OpenAI's."""
+    """Detect the format of one message.
+
+    A text-only message looks the same in several formats, and is treated as OpenAI's.
+    """
     if not isinstance(item, (dict, Mapping)) and (
         langchain.is_pair(item) or langchain.is_message(item)
     ):
@@ -36,12 +39,12 @@ def format_of(item: Any) -> MessageFormat:
         return BEDROCK
     found = {_BY_PART[label] for label in labels if label in _BY_PART}
     if len(found) > 1 or (found and field(item, "tool_calls")):
-        return langchain.LANGCHAIN  # the only one that mixes them
+        return langchain.LANGCHAIN  # the only format that mixes several providers' parts
     return found.pop() if found else OPENAI_CHAT
 
 
 class DetectedFormat(MessageFormat):
-    """Reads each message of ``items`` in its own format, and writes new ones like the user's."""
+    """Reads each message in its own format, and writes new ones like the first user message."""
 
     def __init__(self, items: Sequence[Any] = ()) -> None:
         users = (item for item in items if (message := self.read(item)) and message.role == "user")
@@ -61,7 +64,11 @@ class DetectedFormat(MessageFormat):
         return self._format.user(text, self._sample)
 
     def system(self, text: str, like: Any = None) -> Any:
-        """A list of dicts may be Anthropic's, and shows it only on a later turn, or never."""
+        """Return a new system message if the list holds LangChain's messages, or else ``None``.
+
+        A list of dicts may be for Anthropic, which takes no system message in the list. Its
+        messages may not reveal that until a later turn, or ever.
+        """
         is_langchain = langchain.is_pair(self._sample) or langchain.is_message(self._sample)
         return self._format.system(text, self._sample) if is_langchain else None
 

@@ -16,7 +16,8 @@ _CALLS = ("tool_call", "invalid_tool_call", "tool_call_chunk")
 _THOUGHTS = ("reasoning", "reasoning_content")
 _ATTACHMENTS = ("audio", "video", "media")
 PARTS = frozenset((*_CALLS, *_THOUGHTS, *_ATTACHMENTS))
-_HOSTED = ("_call", "server_tool_result")  # how the types of a provider's own tools end
+# Suffixes of the part types for tools that the provider runs itself.
+_HOSTED = ("_call", "server_tool_result")
 _CHUNKS = {"HumanMessageChunk": "user", "SystemMessageChunk": "system"}
 
 
@@ -64,7 +65,7 @@ class LangChainMessages(MessageFormat):
     def user(self, text: str, like: Any = None) -> Any:
         if is_pair(like):
             return "user", text
-        # LangChain goes by a message's class, and would take a `role` as a stray extra field.
+        # LangChain reads the role from a message's class, and treats `role` as an extra field.
         if is_message(like):
             return sys.modules["langchain_core.messages"].HumanMessage(text)
         return super().user(text)
@@ -75,7 +76,10 @@ class LangChainMessages(MessageFormat):
         return ("system", text) if is_pair(like) else {"role": "system", "content": text}
 
     def without_tools(self, item: Any) -> Any:
-        """OpenAI takes no stored part without its reasoning, so a text gives up its ID."""
+        """Remove the tool calls. If reasoning goes too, drop text IDs and hosted tools' parts.
+
+        OpenAI rejects a part that it has stored unless the part's reasoning comes with it.
+        """
         left = super().without_tools(item)
         if left is None or all(field(part, "type") != "reasoning" for part in self.parts(item)):
             return left
@@ -91,7 +95,8 @@ class LangChainMessages(MessageFormat):
     def without_call_lists(self, item: Any) -> Any:
         if isinstance(item, (Mapping, tuple)):
             return item if is_pair(item) else super().without_call_lists(item)
-        # It wants lists, and keeps a second copy of the calls.
+        # A LangChain message needs empty lists here, not None. It also keeps a second copy of the
+        # calls in `additional_kwargs`.
         extra = super().without_call_lists(item.additional_kwargs)
         lists: dict[str, Any] = {key: [] for key in self.call_lists if field(item, key)}
         return replaced(item, additional_kwargs=extra, **lists)
