@@ -14,7 +14,10 @@ from hopguard.core.verbatim import GAP
 
 
 class Draft:
-    """``items`` and ``chat`` stay in step. The first ``kept`` are at the provider, and fixed."""
+    """A message list in two forms that stay in step: ``items`` as given, and ``chat`` as read.
+
+    The provider already holds the first ``kept`` messages, so those can't be changed.
+    """
 
     def __init__(
         self, items: Sequence[Any], format: MessageFormat, instructions: str | None, kept: int
@@ -22,19 +25,24 @@ class Draft:
         self.items = list(items)
         self.chat = messages.read_all(items, format)
         self.format = format
-        self.instructions = instructions  # None where the API takes none apart from the list
+        self.instructions = instructions  # None if the API takes no separate system prompt
         self.kept = kept
         self._like = items[0] if items else None
         self._opening = next((m for m in self.chat if m.role != "system"), None)
 
     def refill(self, items: Sequence[Any]) -> None:
-        """Take what a history filter left. New messages are still made like the first list's."""
+        """Replace the messages with a history filter's result.
+
+        New messages are still modelled on the original list.
+        """
         self.items, self.chat = list(items), messages.read_all(items, self.format)
 
     def mend_start(self) -> None:
-        """Have the user speak first if they did, or if nobody else can. Call it last.
+        """Insert a placeholder user message if the list no longer starts validly. Call this last.
 
-        A compaction stands for the start. Gemini takes a greeting there, but no call.
+        A list that started with a user message or a compaction must still start with one of those.
+        Any other list needs the placeholder only if nothing is left but system messages, or if it
+        now starts with a tool call: Gemini accepts an assistant's greeting there, but not a call.
         """
         index, was = self._past_system(), self._opening
         first = self.chat[index] if index < len(self.chat) else None
@@ -87,7 +95,7 @@ class Draft:
         return self.chat[index].kind != "item" and bool(self.format.of(item).parts(item))
 
     def join(self, index: int, text: str, *, front: bool) -> None:
-        """A stand-in for a missing message gives way to the text."""
+        """Add ``text`` to message ``index``. If that is the `LEFT_OUT` placeholder, replace it."""
         item = self.items[index]
         own = self.format.of(item)
         if self.chat[index].text == messages.LEFT_OUT:
@@ -117,7 +125,7 @@ class Draft:
         # A message of plain text is the same for OpenAI's two APIs and for Anthropic's.
         plain = own is OPENAI_CHAT and isinstance(item, Mapping)
         if isinstance(own, type(source)) or (own is OPENAI_CHAT and source is ANTHROPIC):
-            front = not self.chat[index].results  # which must come first
+            front = not self.chat[index].results  # tool results must come first in a message
             self.replace(index, own.with_added(item, parts, front=front))
         elif plain and source is OPENAI_RESPONSES and isinstance(field(item, "content"), str):
             self.replace(index, source.with_added(item, parts, front=True))

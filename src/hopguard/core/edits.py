@@ -1,4 +1,4 @@
-"""Telling the app's own edit of a user's message from a summary or a task in its place."""
+"""Detecting when the app has edited a user's message, rather than put a summary or task there."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from itertools import islice
 from hopguard.core.formats.base import ChatMessage
 from hopguard.core.words import UserTurn, UserWords
 
-# These patterns take 5 ms to compile, so that waits for their first use.
+# These patterns are kept as strings until first used, because compiling them takes 5 ms.
 # What redactors leave behind: [EMAIL], <PHONE_NUMBER>, <ssn_hash:1f2e>, **** ****, XXXX or ████.
 _MASK = (
     r"[\[<{]{1,2}(?:[A-Z][A-Z0-9_ :-]{1,60}|(?i:[\w :-]{0,30}(?:redact|mask|hash)[\w :-]{0,70}))"
@@ -20,7 +20,8 @@ _MASK = (
 _WORD = r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+"
 _PRIVATE = r"\d{3}|\w@\w"
 _TOKEN = r"\d[\d -]*\d|\w[\w@.+-]*\w|\s+|."
-_NEAR_THE_END = 8  # how many more messages than turns are searched for a masked copy
+# A masked copy is looked for in the newest user messages: one for each turn, plus this many.
+_NEAR_THE_END = 8
 
 
 def notice(
@@ -60,9 +61,9 @@ def compare(
     *,
     may_summarise: bool,
 ) -> None:
-    """Find the turns that the app's hook has changed in place, by their position.
+    """Record which turns the app's hook edited, matching ``before`` and ``after`` by position.
 
-    Where the hook ``may_summarise``, a close paraphrase is no edit unless it hides something.
+    If the hook ``may_summarise``, a close paraphrase counts as an edit only if it hides something.
     """
     was = {message.text: index for index, message in enumerate(before) if message.is_users}
     unchanged = {message.text for message in after if message.is_users} & was.keys()
@@ -85,7 +86,10 @@ def compare(
 
 
 def mask_alike(words: UserWords, turn: UserTurn, old: str, new: str) -> None:
-    """A hook has made ``new`` of a task. Hide in ``turn`` the numbers and addresses that it hid."""
+    """Hide in ``turn`` the numbers and addresses that a hook hid in a task.
+
+    ``old`` is the task before the hook ran, and ``new`` is the task after.
+    """
     was, now, text = re.findall(_TOKEN, old), re.findall(_TOKEN, new), turn.text
     gone = set(was).difference(now).intersection(re.findall(_TOKEN, text))
     if not any(re.search(_PRIVATE, token) for token in gone):
@@ -121,13 +125,16 @@ def _in_place_of(turn: UserTurn, old: str, new: str) -> str:
 
 
 def _resembles(text: str, original: str) -> bool:
-    """Whether most of its words are the original's. A summary has words of its own."""
+    """Whether ``text`` looks like an edit of ``original``: most of its words come from there.
+
+    A summary, by contrast, has words of its own.
+    """
     kept = set(re.findall(_WORD, re.sub(_MASK, " ", text).lower()))
     if not kept:
         return bool(re.search(_MASK, text))
     if 2 * len(kept.intersection(re.findall(_WORD, original.lower()))) > len(kept):
         return True
-    # A stand-in may be wordy: "Card 4111 1111?" as "Card (we have hidden this number)?".
+    # A mask may be a whole phrase: "Card 4111 1111?" becomes "Card (we have hidden this number)?".
     old, new = original.split(), text.split()
     start = _shared_start(old, new)
     end = _shared_start(old[start:][::-1], new[start:][::-1])
@@ -148,7 +155,11 @@ def _hides_something(text: str, original: str) -> bool:
 def _counterparts(
     before: Sequence[ChatMessage], after: Sequence[ChatMessage], index: int
 ) -> list[ChatMessage]:
-    """Count from the end, for a hook that also trims the list, and then from the start."""
+    """Return the messages of ``after`` that may be the hook's version of ``before[index]``.
+
+    The position is counted first from the end, in case the hook also trimmed the list, and then
+    from the start.
+    """
     old, new = ([message.role for message in chat] for chat in (before, after))
     from_end = index + len(after) - len(before)
     found = [after[from_end]] if from_end >= 0 and old[index:] == new[from_end:] else []
@@ -156,7 +167,7 @@ def _counterparts(
 
 
 def _is_masked(text: str, original: str) -> bool:
-    """Whether it is the original to the letter, but for masks over what looks like private data."""
+    """Whether ``text`` is exactly ``original``, except for masks over what looks private."""
     original = original.strip()
     first, *rest = pieces = re.split(_MASK, text.strip())
     if not "".join(pieces).strip() or not original.startswith(first):
@@ -174,7 +185,10 @@ def _is_masked(text: str, original: str) -> bool:
 
 
 def _looks_private(hidden: str) -> bool:
-    """Numbers, addresses and names. "Refund [ORDER]" is no mask over "all my failed orders"."""
+    """Whether ``hidden`` looks like a number, an address or a name, and not like ordinary words.
+
+    For example, "Refund [ORDER]" is not a masked copy of "Refund all my failed orders".
+    """
     tokens = hidden.split()
     ordinary = sum(token.strip(".,!?").isalpha() and token.islower() for token in tokens)
     return len(tokens) == 1 or 2 * ordinary < len(tokens)

@@ -1,4 +1,4 @@
-"""Mending what a history filter leaves, so that a provider accepts it if it accepted the whole."""
+"""Repairing a filtered history, so that a provider accepts it if it accepted the original."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from hopguard.core.messages import LEFT_OUT, read_all
 
 
 def mend(original: Sequence[Any], filtered: Sequence[Any], format: MessageFormat) -> list[Any]:
-    """Repair only what the filter broke. The start of the list waits for the restored words."""
+    """Repair only what the filter broke.
+
+    The start of the list is left to `Draft.mend_start`, which runs after the words are restored.
+    """
     was = read_all(original, format)
     answered = {call for message in was for call in message.results}
     waits = bool(was and filtered and was[-1].calls and filtered[-1] == original[-1])
@@ -29,7 +32,10 @@ def keep_pairs(items: Sequence[Any], format: MessageFormat, answered: set[Any]) 
 
 
 def _reused(was: Sequence[ChatMessage], answered: set[Any]) -> set[Any]:
-    """Find the IDs that only their place tells apart, as where Gemini has a name for an ID."""
+    """Return the IDs that several calls share, so that results must be matched by position.
+
+    For example, a Gemini call may have only its tool's name as an ID.
+    """
     uses = Counter(call for message in was for call in set(message.calls))
     reused = {call for call, count in uses.items() if count > 1}
     return set() if not reused or _unpaired(was, answered, reused, waits=True) else reused
@@ -38,10 +44,10 @@ def _reused(was: Sequence[ChatMessage], answered: set[Any]) -> set[Any]:
 def _unpaired(
     chat: Sequence[ChatMessage], answered: set[Any], reused: set[Any], *, waits: bool
 ) -> set[int]:
-    """Find the messages that lack a partner, and all that are tied to those.
+    """Return the indexes of messages with an unmatched call or result, and of those tied to them.
 
-    A ``reused`` ID needs one result for each call, straight after it. If the list ``waits``, the
-    results of its last message are still to come.
+    A ``reused`` ID needs one result for each call, straight after the call. ``waits`` means that
+    the results for the last message are still to come.
     """
     callers: dict[Any, list[int]] = {}
     tied: dict[int, list[int]] = {}
@@ -89,7 +95,11 @@ def _without(
 def keep_reasoning(
     original: Sequence[Any], items: Sequence[Any], format: MessageFormat
 ) -> list[Any]:
-    """A reasoning item stays only beside what followed it, which otherwise gives up its ID."""
+    """Keep a reasoning item only if the item that originally followed it still does.
+
+    If the reasoning is dropped, the assistant's items that followed it lose their IDs, or are
+    dropped too if they need one.
+    """
     was = read_all(original, format)
     if all(message.kind != "reasoning" for message in was):
         return list(items)
@@ -120,7 +130,7 @@ def keep_reasoning(
 
 
 def _origins(original: Sequence[Any], items: Sequence[Any]) -> list[int]:
-    """Return where each item stood, or -2. A filter's copy is known by its ID, if that's unique."""
+    """Return each item's index in ``original``, or -2. A copy is matched by its ID, if unique."""
     places = {id(item): index for index, item in enumerate(original)}
     named: dict[str, int] = {}
     for index, item in enumerate(original):
@@ -148,7 +158,10 @@ def _in_turn(was: Sequence[ChatMessage], items: list[Any], format: MessageFormat
 
 
 def _joined(run: list[Any], format: MessageFormat) -> Any:
-    """A message of plain text doesn't show which format its parts would be in."""
+    """Merge the messages of ``run`` into one.
+
+    The format comes from a message with structured parts, if any, since plain text doesn't show it.
+    """
     first, *rest = run
     if not rest:
         return first

@@ -28,7 +28,7 @@ class HookPass:
         format: MessageFormat,
         kept: Sequence[Any] | None,
     ) -> None:
-        """``kept`` is what the provider already holds, or ``None`` past the agent's first call."""
+        """``kept`` is the messages that the provider holds, or ``None`` after the first call."""
         self._ledger, self._turn, self._format = ledger, turn, format
         self._before = messages.read_all(items, format)
         self._missing: list[Placed] = []
@@ -59,14 +59,17 @@ class HookPass:
                     break
         after = [message for index, message in enumerate(chat) if index not in ours]
         if ours and not any(map(messages.opens_turn, after)) and self._has_task:
-            return list(items)  # the hook has joined ours to the agent's task
+            return list(items)  # the hook merged the added turns into the agent's task
         self._mask_alike(after)
         turns = self._ledger.restorable(self._turn)
         edits.compare(words, turns, self._before, after, may_summarise=may_summarise)
         return [item for index, item in enumerate(items) if index not in ours]
 
     def _mask_alike(self, after: Sequence[ChatMessage]) -> None:
-        """A hook that redacts only the last message never looks at the turns that we show it."""
+        """Hide in the added turns whatever the hook hid in the last user message.
+
+        A hook that redacts only the last message never looks at the turns that the guard added.
+        """
         old, new = ([m.text for m in chat if m.is_users][-1:] for chat in (self._before, after))
         if old and new and old != new:
             for one in self._missing:

@@ -33,9 +33,9 @@ class Placed(NamedTuple):
 
 
 def drop_stored_blocks(draft: Draft, turns: Sequence[UserTurn], keep: str, *, merged: bool) -> bool:
-    """Remove the constraints that an app has stored with its history, but for one copy of ``keep``.
+    """Remove constraint blocks that the app stored in its history, except one copy of ``keep``.
 
-    What the user typed is never touched. Returns whether any were found.
+    Text that the user typed is never touched. Returns whether any blocks were found.
     """
     found = False
     quoting = (turn for turn in turns if HEADER in "\n".join(turn.versions))
@@ -74,10 +74,10 @@ def _holds_a_place(chat: Sequence[ChatMessage], index: int) -> bool:
 
 
 def separate(draft: Draft, placed: Sequence[Placed], constraints: ConstraintSet) -> int:
-    """Give each missing text a user message of its own. Returns the index of the request's.
+    """Give each missing text its own user message. Return the index of the request's message.
 
-    Only the head of the list and the start of a user's turn are used, which keeps the chronology
-    and never parts a tool call from its result.
+    Messages are inserted only at the head of the list or at the start of a user's turn. That keeps
+    them in order, and never separates a tool call from its result.
     """
     chat, (head, end) = draft.chat, draft.bounds()
     told = [draft.instructions or "", *(m.text for m in chat if m.role in ("user", "system"))]
@@ -91,7 +91,7 @@ def separate(draft: Draft, placed: Sequence[Placed], constraints: ConstraintSet)
     is_lost = bool(placed) and placed[-1].at < 0
     request = cursor + len(inserts) - 1 if is_lost else placed[-1].at if placed else -1
     if rules:
-        # Where the request is in place, the last message must stay the last.
+        # If the request is already there, use the head, so that the last message stays last.
         inserts.append((cursor if is_lost else head, rules))
     if not is_lost:
         request += sum(index <= request for index, _ in inserts)
@@ -101,7 +101,7 @@ def separate(draft: Draft, placed: Sequence[Placed], constraints: ConstraintSet)
 
 
 def _insert_users(draft: Draft, inserts: Sequence[tuple[int, str]]) -> None:
-    """Build the list again in order, so that no message is moved twice."""
+    """Insert a user message at each index, rebuilding the list once so nothing moves twice."""
     items, chat = draft.items, draft.chat
     draft.items, draft.chat, start = [], [], 0
     for index, text in inserts:
@@ -114,20 +114,21 @@ def _insert_users(draft: Draft, inserts: Sequence[tuple[int, str]]) -> None:
 
 
 class MergedLayout:
-    """Joins each missing text to a neighbour, so that the list keeps its shape and its start."""
+    """Merges each missing text into a nearby message, so the list keeps its shape and its start."""
 
     def __init__(self, draft: Draft, handed: int | None, *, labels: bool) -> None:
         self._draft = draft
         self._labels = labels
         self._head, self._end = draft.bounds()
-        # What the agent has added since it started is no task, and must not move the words.
+        # Ignore the messages that the agent added after it started. They aren't tasks, and must not
+        # change where the user's words go.
         if handed is not None and any(map(opens_turn, draft.chat[self._head : handed])):
             self._end = min(self._end, handed)
 
     def add_words(
         self, placed: Sequence[Placed], earlier: set[str], anchors: dict[int, tuple[int, str]]
     ) -> int:
-        """Returns the index of the request's message.
+        """Add the missing turns, and return the index of the message that holds the request.
 
         ``earlier`` has the texts of the user's other turns. ``anchors`` has where each turn went in
         this agent's last prompt, and is updated.
@@ -136,7 +137,8 @@ class MergedLayout:
         located = {at for _, at, _ in placed if at >= 0}
         own = {i for i, m in enumerate(chat) if m.is_users and m.text in earlier} | located
         tasks = [i for i in range(self._head, self._end) if self._starts_task(i, own)]
-        floors, floor = [], -1  # for each turn, the last older one that is in the list
+        # For each turn, the index of the last older turn that is already in the list.
+        floors, floor = [], -1
         for _, at, is_request in placed:
             floors.append(max([floor, *own]) if is_request else floor)
             floor = max(floor, at)
@@ -176,7 +178,7 @@ class MergedLayout:
             draft.put(draft.bounds()[0], own)
 
     def _starts_task(self, index: int, own: set[int]) -> bool:
-        """Whether it is the first of some user messages in a row."""
+        """Whether message ``index`` is a task, and the message before it is not."""
         return self._is_task(index, own) and not self._is_task(index - 1, own)
 
     def _is_task(self, index: int, own: set[int]) -> bool:
@@ -189,7 +191,7 @@ class MergedLayout:
         """Return the index before which a turn goes: after ``floor``, and up to ``following``."""
         while tasks and following is not None and tasks[-1] >= following:
             tasks.pop()
-        # Unlabelled turns each go to a task of their own, as they did when they were the request.
+        # Without labels, each turn joins a different task, as it did when it was the request.
         if tasks and tasks[-1] > floor and (following is None or not self._labels):
             return tasks[-1]
         if following is not None:
@@ -203,7 +205,7 @@ class MergedLayout:
     def _render(
         self, group: list[Placed], index: int, chat: list[ChatMessage], labels: dict[str, str]
     ) -> str:
-        """``labels`` has the label for each form of each turn."""
+        """Return the text for ``group``. ``labels`` maps each form of a turn to its label."""
         if not self._labels:
             return GAP.join(one.turn.text for one in group)
         texts = [one.labelled() for one in group]

@@ -13,11 +13,12 @@ from hopguard.core.lazy import lazy
 from hopguard.core.phrases import absent
 from hopguard.core.verbatim import find_near, is_block
 
-# Stands where a history filter would otherwise leave the roles out of order. It asks for nothing,
-# so that no model can take it for the user's consent.
+# A placeholder user message, for where a history filter would leave the roles out of order. It asks
+# for nothing, so that no model can mistake it for the user's consent.
 LEFT_OUT = "(Part of this conversation was left out here.)"
 _NO_MESSAGE = ChatMessage("assistant", "", kind="item")
-_FEW_SEARCHES = 16  # that may read every message in vain, before an index is worth making
+# After this many texts are not found in any message, an index of the words is worth building.
+_FEW_SEARCHES = 16
 
 
 def is_chat(prompt: Any) -> bool:
@@ -25,7 +26,7 @@ def is_chat(prompt: Any) -> bool:
 
 
 def read_all(items: Iterable[Any], format: MessageFormat = ANY_FORMAT) -> list[ChatMessage]:
-    """Read a list in which an item that is no message holds nobody's words."""
+    """Read each item of a list. An item that isn't a message is read as having no text."""
     return [format.read(item) or _NO_MESSAGE for item in items]
 
 
@@ -45,7 +46,10 @@ def user_turns(prompt: Any) -> list[str]:
 
 
 def turn_indexes(chat: Sequence[ChatMessage]) -> list[int]:
-    """A last turn with no text, such as a picture, is still the last turn."""
+    """Return the indexes of the user's turns, skipping earlier messages that the guard wrote.
+
+    The last turn counts even if it has no text, such as a picture.
+    """
     said = [i for i, m in enumerate(chat) if _is_a_turn(m)]
     return [i for i in said if i == said[-1] or not is_ours(chat[i].text)]
 
@@ -125,7 +129,11 @@ class _TurnSearch:
         self._hints: dict[int, int] = {}  # where in each message the last text was found
 
     def find(self, text: str, cursor: int) -> int:
-        """Turns mostly stand in order, so the search starts at the last one found."""
+        """Return the index of a message that contains ``text``, or -1.
+
+        Turns are usually in order, so the search starts at ``cursor``, where the last one was
+        found.
+        """
         if text in self._missing:
             return -1
         among = self._all if len(self._missing) < _FEW_SEARCHES else self._candidates(text)
@@ -142,7 +150,11 @@ class _TurnSearch:
         return -1
 
     def _candidates(self, text: str) -> list[int]:
-        """A word with white space on both sides is a whole word of any message with the text."""
+        """Return the indexes of the messages that could contain ``text``.
+
+        Only the text's inner words are looked up. Its first and last words could be parts of longer
+        words in a message.
+        """
         holders = [self._by_word.get(word, []) for word in text.split()[1:-1]]
         return min(holders, key=len) if holders else self._all if text in self._joined else []
 

@@ -1,4 +1,4 @@
-"""The check on what an agent really gets, and the repair of it."""
+"""Checking the prompt that an agent really gets, and restoring what is missing from it."""
 
 from __future__ import annotations
 
@@ -21,20 +21,20 @@ Status = Literal["present", "restored", "missing", "withheld", "unchecked"]
 
 
 class Delivery(NamedTuple):
-    """How a message list reaches its model, where the caller knows more than the list shows."""
+    """What the caller knows about how a message list reaches its model, beyond the list itself."""
 
-    format: MessageFormat | None = None  # an adapter's, which also means the merged layout
+    format: MessageFormat | None = None  # set by an adapter; it also selects the merged layout
     instructions: str | None = None  # a system prompt that is kept outside the list
     handed: int | None = None  # how many messages the agent started with
     kept: int = 0  # how many of them the provider already holds
-    separate: bool = False  # whatever the guard's layout is
+    separate: bool = False  # use the separate layout, even if the guard's layout is "merged"
 
 
 BARE = Delivery()
 
 
 class Review(NamedTuple):
-    """What an agent is to get, and what that took."""
+    """The prompt that an agent should get, and what the guard did to produce it."""
 
     prompt: Any  # the very object that came in, if nothing had to change
     instructions: str | None
@@ -126,7 +126,11 @@ def _review_text(ledger: Ledger, turn: AgentTurn, prompt: str, reading: Reading)
 def _find_again(
     forms: list[tuple[int, str]], prompt: str, texts: list[str], places: list[int]
 ) -> None:
-    """For each turn with no place, note the first of its numbered ``forms`` that is found."""
+    """Search ``prompt`` for other forms of the turns that haven't been found yet.
+
+    ``forms`` holds (turn number, text) pairs. A turn's first match goes in ``texts`` and
+    ``places``.
+    """
     gone, hint = absent([form for n, form in forms if places[n] < 0], prompt), 0
     for n, form in forms:
         if places[n] >= 0 or form in gone:
@@ -195,7 +199,7 @@ class _ChatReview:
         )
 
     def _filtered(self) -> list[Any] | None:
-        """Run the agent's history filter, which leaves alone what the agent has added itself."""
+        """Run the agent's history filter on the messages it started with, not on those it added."""
         keep, format = self._reading.history, self._format
         if keep is None or self._ledger.policy.mode != "enforce" or self._delivery.kept:
             return None
@@ -211,7 +215,7 @@ class _ChatReview:
         return history.keep_pairs([*mended, *added], format, set()) if added else mended
 
     def _restore(self, draft: Draft, placed: list[Placed], *, attach: bool) -> bool:
-        """Returns whether there were attachments that this list can't hold."""
+        """Restore what is missing. Return whether any attachments couldn't be added."""
         ledger, words = self._ledger, self._ledger.words
         if not self._merged:
             at = layouts.separate(draft, placed, ledger.constraints)
@@ -256,7 +260,11 @@ def _status(unchecked: bool, reading: Reading, lost: bool) -> Status:
 
 
 def _is_lacking(ledger: Ledger, turn: AgentTurn, turns: list[UserTurn], places: list[int]) -> bool:
-    """No sender is to blame for words that the app edited, or that the guard kept from it."""
+    """Whether the prompt lacks the user's request, and a sender is to blame for that.
+
+    No sender is to blame if the app edited the request, or if the guard withheld it from an agent
+    on the path.
+    """
     request = ledger.words.asked(turn.message.stand_in)
     if not turns or turns[-1] is not request or places[-1] >= 0:
         return False

@@ -12,8 +12,9 @@ HEADER = "Constraints that bind every agent on this request:"
 GAP = "\n\n"
 _BLOCK = re.compile(rf"{HEADER}(?:\n- [^\n]*\(set by [^\n]*\)$)+", re.MULTILINE)
 
-# Chinese, Japanese, Thai and their neighbours put no space between words, so a letter beside a
-# text says little. It counts only against a text this short, which may be half of another word.
+# Chinese, Japanese, Thai and similar scripts put no space between words, so a letter next to a
+# match rarely means that a word was split. Such a match is rejected only if the text is at most
+# this long, and so may be half of another word.
 _SHORT = 3
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
@@ -33,8 +34,9 @@ def find(text: str, prompt: str, start: int = 0) -> int:
 
 
 def find_near(text: str, prompt: str, hint: int) -> int:
-    """Find ``text`` whenever `find` would, but look first from ``hint`` on."""
-    # With a text that overlaps itself, where the search starts may decide whether it gives up.
+    """Like `find`, but search from ``hint`` first. It finds every text that `find` does."""
+    # Skip the hint for a text that overlaps itself, because the starting point could then decide
+    # whether `find` gives up.
     if hint and text[: len(text) // 2] not in text[1:] and (at := find(text, prompt, hint)) >= 0:
         return at
     return find(text, prompt)
@@ -69,7 +71,10 @@ def _joins(three: str) -> bool:
 
 
 def locate(words: Sequence[str], prompt: str) -> list[int]:
-    """Find each of ``words``. Turns mostly stand in order, so each search starts at the last."""
+    """Return where each of ``words`` is in ``prompt``, or -1.
+
+    Turns are usually in order, so each search starts after the previous match.
+    """
     places: list[int] = []
     cursor, misses = 0, 0
     gone: Collection[str] = ()
@@ -107,7 +112,7 @@ def without_blocks(text: str) -> str:
 
 
 def missing_constraints(rendered: str, prompt: str) -> str:
-    """Render those constraints that ``prompt`` lacks, so that a tightened block adds one line."""
+    """Render only the constraints that ``prompt`` lacks, so a new constraint adds just its line."""
     if HEADER not in prompt:
         return rendered
     if rendered in prompt:

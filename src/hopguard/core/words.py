@@ -13,7 +13,8 @@ from hopguard.core.handoffs import fingerprint
 from hopguard.core.lazy import lazy
 
 MAX_CHARACTERS = 1_000_000
-# A request this short, such as "Yes, do it.", can't stand alone, and brings the turn before it.
+# A request shorter than this, such as "Yes, do it.", can't be understood alone, so the turn before
+# it is restored too.
 STANDS_ALONE = 16
 LONGEST_BACKGROUND = 2000
 
@@ -23,8 +24,8 @@ Redact = Callable[[str], str]
 class UserTurn:
     """One message of the user's. ``text`` is the only form that is ever restored or shown."""
 
-    id: Any = None  # of its message, in a framework that gives each one an ID
-    edited = False  # by the app, after the guard had read it
+    id: Any = None  # the ID of the turn's message, if the framework gives messages IDs
+    edited = False  # whether the app changed the turn after the guard had read it
 
     def __init__(self, original: str, redact: Redact | None) -> None:
         self.original = original
@@ -35,7 +36,7 @@ class UserTurn:
 
     @lazy
     def forms(self) -> tuple[str, ...]:
-        """Each version as it is, and without its outer white space in either line ending."""
+        """The texts that count as this turn: each version, also stripped, with LF or with CRLF."""
         bare = [text.strip() for text in self.versions]
         unix = [text.replace("\r\n", "\n").replace("\r", "\n") for text in bare]
         windows = [text.replace("\n", "\r\n") for text in unix]
@@ -56,14 +57,18 @@ class Selection(NamedTuple):
 
     turns: list[UserTurn]
     texts: list[str]
-    plain: bool  # none of them has another form to look for
+    plain: bool  # whether ``texts`` are the only forms to look for
 
 
 NOTHING = Selection([], [], True)
 
 
 class UserWords:
-    """The app either gives them, and all are restored, or the guard finds them in a history."""
+    """The user's words in one request: the request itself, and the turns before it.
+
+    If the app passed the earlier turns, all are restored by default. If the guard found them in a
+    history, `background` picks which to restore.
+    """
 
     left_out = False  # an earlier turn was too long to keep
 
@@ -74,7 +79,7 @@ class UserWords:
         self._redact = redact
         self.request = UserTurn(text, redact)
         self.earlier = [UserTurn(turn, redact) for turn in turns]
-        self.found = found  # said of the earlier turns
+        self.found = found  # whether the earlier turns came from a history, not from the app
         self.attachments: Sequence[Any] = ()
         self.attachment_format: MessageFormat | None = None
         self.withheld_from: set[str] = set()
@@ -82,14 +87,15 @@ class UserWords:
         self.redact_to_compare: Redact | None = None
         self._selections: dict[tuple[str, int | None], Selection] = {}
         self._stand_ins: dict[str, UserTurn] = {}
-        self._edits: dict[bytes | None, str] = {}  # by a hash of the text that each replaced
+        # Each edited turn's new text, keyed by a hash of its original text.
+        self._edits: dict[bytes | None, str] = {}
 
     @property
     def turns(self) -> list[UserTurn]:
         return [*self.earlier, self.request]
 
     def recall(self, earlier: Iterable[str]) -> None:
-        """Take turns that were found only once the request was open, unless some are known."""
+        """Add earlier turns found after the request opened, unless the request already has some."""
         if not self.earlier:
             turns = self._within_limit(check_words("", earlier))
             self.earlier = [UserTurn(turn, self._redact) for turn in turns]
@@ -97,7 +103,10 @@ class UserWords:
             self.apply_edits(self._edits)
 
     def _within_limit(self, turns: Sequence[str]) -> Sequence[str]:
-        """A turn that is too long stays in the history, and must not fail every later one."""
+        """Replace each turn that is too long with an empty one.
+
+        Such a turn stays in the chat's history, so raising would fail every later request.
+        """
         if turns and max(map(len, turns)) > MAX_CHARACTERS:
             self.left_out = True
             return [turn if len(turn) <= MAX_CHARACTERS else "" for turn in turns]
@@ -108,7 +117,7 @@ class UserWords:
             self.attachments, self.attachment_format = attachments, format
 
     def stand_in(self, text: str) -> str:
-        """Take words that stand for the user's in a request with none, and return their key."""
+        """Use ``text`` as the user's words in a request with none. Return the key for `asked`."""
         turn = UserTurn(text, self._redact)
         if (known := self._stand_ins.setdefault(turn.text, turn)).original != text:
             known.add_version(text)
@@ -132,7 +141,8 @@ class UserWords:
 
     def selection(self, stand_in: str, earlier_turns: int | None) -> Selection:
         """Return the request and its background, less any blank turn."""
-        made = self._selections  # a change replaces it, so a stale result can't get in
+        # A change to the words replaces this dict, so a stale result can't get into the new one.
+        made = self._selections
         if (found := made.get((stand_in, earlier_turns))) is None:
             request = self.asked(stand_in)
             turns = [
@@ -143,7 +153,7 @@ class UserWords:
         return found
 
     def edit(self, turn: UserTurn, text: str) -> None:
-        """The app has changed this turn, and from now on it is restored only as changed."""
+        """Record the app's edit of ``turn``. From now on, only the edited text is restored."""
         if text not in turn.versions:
             turn.add_version(text)
             turn.text, turn.edited = UserTurn(text, self._redact).text, True
@@ -155,7 +165,7 @@ class UserWords:
         return dict(self._edits)
 
     def apply_edits(self, edits: dict[bytes | None, str]) -> None:
-        """Take up the `edits` that were made before a pause."""
+        """Apply the edits that `edits` returned before a pause."""
         self._edits = {**edits, **self._edits}
         for turn in self.turns if self._edits else ():
             if (text := self._edits.get(fingerprint(turn.original))) is not None:
@@ -167,7 +177,7 @@ class UserWords:
         return [now[text] if text in now else UserTurn(text, self._redact).text for text in texts]
 
     def recall_original(self, text: str, original: str) -> None:
-        """Learn that a turn came here already edited, and from what, unless that is empty."""
+        """Record that the turn ``text`` arrived edited. ``original`` is empty if it is unknown."""
         for turn in (turn for turn in self.turns if text in turn.versions):
             turn.edited = True
             if original:
@@ -193,7 +203,10 @@ class UserWords:
         return text
 
     def identity(self, turns: Iterable[UserTurn]) -> list[Any]:
-        """Return all that may be restored, as it came: two users' words may redact alike."""
+        """Return the original words and attachments that may be restored, for a cache key.
+
+        The redacted words won't do, because two users' words may be the same once redacted.
+        """
         said = [turn.original for turn in (*turns, *self._stand_ins.values(), self.request)]
         return [said, [_described(part) for part in self.attachments]]
 
