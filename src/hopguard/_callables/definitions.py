@@ -16,7 +16,7 @@ _MOST_LAYERS = 50
 
 
 class Definition:
-    """Make it while the guard's decorator is being applied."""
+    """Where a function was defined. Create this while the guard's decorator is being applied."""
 
     def __init__(self, fn: Any) -> None:
         inner = inspect.unwrap(code_of(fn))
@@ -24,7 +24,8 @@ class Definition:
         self.place = getattr(inner, "__module__", None), getattr(inner, "__qualname__", None)
         self.globals: dict[str, Any] = getattr(inner, "__globals__", {})
         self._code: CodeType | None = getattr(inner, "__code__", None)
-        # Its name is bound only after we return, and only the frame can show a local one.
+        # Keep the frame to look up the function's name later. The name is bound only after the
+        # decorators return, and only the frame can show a local name.
         self._frame = self._code and _decorating_frame(self._code)
 
     @property
@@ -32,14 +33,14 @@ class Definition:
         return self._frame is not None
 
     def named(self) -> Any:
-        """Return what its name now stands for, with any decorators above ours."""
+        """Return what the function's name now refers to, with any decorators above the guard's."""
         names: Mapping[str, Any] = self._frame.f_locals if self._frame else self.globals
         return names.get(self.name)
 
     def replaces(self, other: Definition) -> bool:
-        """Whether it is the same source run again, as a notebook's cell or a Streamlit script is.
+        """Whether this is ``other``'s source run again, as in a notebook or a Streamlit script.
 
-        Two closures from one factory are two functions, and so are two lambdas in one file.
+        Two closures from one factory are different functions, and so are two lambdas in one file.
         """
         ours, theirs = self._code, other._code
         if ours is None or theirs is None or self.place != other.place:
@@ -51,10 +52,10 @@ class Definition:
 
 
 def _decorating_frame(code: CodeType) -> FrameType | None:
-    """Return the frame that is running this ``def``, if it is at a decorator below the first."""
+    """Return the frame that runs this ``def``, if it is applying a decorator below the top one."""
     body = min((n for *_, n in code.co_lines() if n and n > code.co_firstlineno), default=0)
     frame: FrameType | None = sys._getframe()
-    for _ in range(12):  # ours, and those of a decorator of the app's that applies ours
+    for _ in range(12):  # enough for hopguard's frames, and an app's decorator that calls it
         if frame is None:
             break
         if frame.f_code.co_filename == code.co_filename and code in frame.f_code.co_consts:

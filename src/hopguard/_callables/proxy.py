@@ -16,7 +16,8 @@ import wrapt
 from hopguard._callables.signatures import Args, Kwargs, kind_of
 from hopguard.core.errors import ConfigurationError
 
-# Frameworks run such an object through methods of its own, which would go round the guard.
+# Attributes that mark a framework's tool object. The framework runs such a tool through the
+# object's own methods, which would bypass the guard.
 _FRAMEWORK_TOOL = ("args_schema", "params_json_schema", "input_model", "function_schema")
 
 
@@ -28,7 +29,7 @@ class DecoratedCallable(Protocol):
     """One decorated callable."""
 
     fn: Callable[..., Any]
-    visible: inspect.Signature | None  # its signature, if callers are to see another
+    visible: inspect.Signature | None  # the signature to show callers, if it differs from fn's
 
     @property
     def config(self) -> _Guarding: ...
@@ -36,8 +37,9 @@ class DecoratedCallable(Protocol):
     def invoke(self, args: Args, kwargs: Kwargs) -> Any: ...
 
 
-# Reading a class's `__annotations__` gives it an empty dict, which then hides the wrapped
-# function's. From Python 3.12 a check against any protocol does so. So each proxy class holds this.
+# Each proxy class sets `__annotations__` to this property. Otherwise, reading the class's
+# `__annotations__` gives it an empty dict, which then hides the wrapped function's annotations.
+# From Python 3.12, a check against any protocol reads them.
 WRAPPED_ANNOTATIONS: Any = property(
     lambda proxy: proxy.__wrapped__.__annotations__,
     lambda proxy, value: setattr(proxy.__wrapped__, "__annotations__", value),
@@ -53,15 +55,16 @@ class GuardedProxy(wrapt.FunctionWrapper):  # type: ignore[type-arg]
         self._self_decorated = decorated
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._self_decorated.invoke(args, kwargs)  # quicker than wrapt's own way there
+        return self._self_decorated.invoke(args, kwargs)  # faster than going through wrapt
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        # A real method, whose __func__ is guarded too, and whose `self` is just an argument.
+        # Bind as a real method, so `__func__` is guarded too and `self` is an ordinary argument.
         if instance is None or not inspect.isfunction(self):
             return self
         return types.MethodType(self, instance)
 
-    # wrapt refuses these. Like a function, the proxy is its own copy and pickles by name.
+    # wrapt's proxies can't be copied or pickled. Like a function, this proxy is its own copy and
+    # pickles by name.
     def __copy__(self) -> GuardedProxy:
         return self
 
@@ -79,9 +82,10 @@ class GuardedProxy(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
 
 class _Cells(tuple[Any, ...]):
-    """cloudpickle takes a proxy for the function that it wraps, and copies that one's parts.
+    """A proxy's ``__closure__``, which reports that a pickled copy would have no guard.
 
-    It asks us nothing first, so this part is where we can object.
+    cloudpickle treats a proxy as the function that it wraps, and copies that function's parts. It
+    calls no hook on the proxy first, so pickling the closure is the only chance to object.
     """
 
     decorated: DecoratedCallable
@@ -95,7 +99,7 @@ class _Cells(tuple[Any, ...]):
 
 
 class _ReshapedProxy(GuardedProxy):
-    """Hides a parameter, and lets an object's ``__call__`` show whether it is async."""
+    """A proxy that can hide a parameter, and whose ``__call__`` shows if an object is async."""
 
     __annotations__ = WRAPPED_ANNOTATIONS
 
@@ -129,7 +133,7 @@ def decorated_of(fn: Any) -> Any:
 
 
 def wrap(fn: Any, decorate: Callable[[Any, Any], DecoratedCallable]) -> Any:
-    """Guard ``fn``. ``make_site`` gets the function, and the object that it is bound to if any."""
+    """Guard ``fn``. ``decorate`` gets the function, and the object that it is bound to if any."""
     if isinstance(fn, (classmethod, staticmethod)):
         return type(fn)(wrap(fn.__func__, decorate))
     if type(fn) is types.MethodType and inspect.isfunction(fn.__func__):

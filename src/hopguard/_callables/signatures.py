@@ -58,7 +58,7 @@ def doc_of(fn: Any) -> str | None:
 
 
 def namespace_of(fn: Any) -> dict[str, Any]:
-    """Return the globals in which its annotations are read."""
+    """Return the globals in which the annotations of ``fn`` are resolved."""
     return getattr(inspect.unwrap(code_of(fn)), "__globals__", {})
 
 
@@ -126,7 +126,7 @@ class DottedArgument:
         self._fields = path.split(".")[1:]
 
     def get(self, called: Any, args: Args, kwargs: Kwargs) -> tuple[Any, str]:
-        """Return the value or ``ABSENT``, and what was last looked in."""
+        """Return the value or ``ABSENT``, and a phrase that names the last object looked in."""
         value = called if self._slot is None else self._slot.get(args, kwargs)
         holder = "this call"
         for name in self._fields:

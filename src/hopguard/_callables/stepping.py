@@ -16,7 +16,7 @@ Body = Callable[..., Any]
 
 
 class SteppedCall:
-    """One call. It is made at the call itself, and begun when its body is about to run."""
+    """One call. The object is created at the call, and begun when the body is about to run."""
 
     args: Args
     kwargs: Kwargs
@@ -30,14 +30,14 @@ class SteppedCall:
         self.begin()
 
     def hold(self) -> None:
-        """The body is a stream, which may be read long after the call."""
+        """Called if the body is a stream, which may be read long after the call."""
 
     def run(self, body: Body) -> Any:
         """Run a plain function."""
         raise NotImplementedError
 
     async def run_async(self, body: Body, *, resumed: bool) -> Any:
-        """Await a coroutine function. With ``resumed``, a plain function has run before it."""
+        """Await the body. ``resumed`` means that a plain function already ran and returned it."""
         raise NotImplementedError
 
     def step(self, method: Body, *values: Any) -> Any:
@@ -51,7 +51,7 @@ class SteppedCall:
         """Look at a value that the body returned or yielded."""
 
     def close(self, error: BaseException | None) -> None:
-        """The call is over, whether or not it has begun. Does nothing a second time."""
+        """End the call, whether or not it has begun. Does nothing a second time."""
         raise NotImplementedError
 
     async def close_async(self, error: BaseException | None) -> None:
@@ -120,7 +120,8 @@ async def _coroutine(call: SteppedCall, body: Body, _: _UnstartedCall | None) ->
 def run_generator(call: SteppedCall, body: Body) -> Generator[Any, Any, Any]:
     call.hold()
     generator = _generator(call, body)
-    next(generator)  # into its `try`, so that closing it unused still lets go of the request
+    # Advance into the generator's `try`, so that closing it unread still releases the request.
+    next(generator)
     return generator
 
 
@@ -190,7 +191,10 @@ async def _async_generator(
 
 
 def _first_step(inner: AsyncGenerator[Any, Any]) -> Any:
-    """Start it unseen by the event loop, which would otherwise close it while we are doing so."""
+    """Start ``inner`` without registering it with the event loop.
+
+    Otherwise the loop could close ``inner`` while `_async_generator` is closing it too.
+    """
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
     try:

@@ -22,22 +22,29 @@ from hopguard._callables.stepping import (
 
 
 def runner_for(fn: Callable[..., Any]) -> Callable[[SteppedCall, Body], Any]:
-    """Another library's decorator may have put its own object around a generator."""
+    """Return the function that runs a call of ``fn``.
+
+    A generator function under another library's decorator may return that library's stream object.
+    """
     kind = kind_of(fn)
     streams = kind == "plain" and kind_of(inspect.unwrap(fn)) in ("generator", "async_generator")
     return _run_wrapped_generator if streams else RUNNERS[kind]
 
 
 def is_stream(value: Any) -> bool:
-    """A collection that can also be read with ``async for``, such as a QuerySet, is none."""
+    """Whether ``value`` is an iterator, or can be read only with ``async for``.
+
+    A collection that also supports ``async for``, such as a QuerySet, is not a stream.
+    """
     only_async = isinstance(value, AsyncIterable) and not isinstance(value, Iterable)
     return only_async or isinstance(value, Iterator)
 
 
 def steer(call: SteppedCall, stream: Any, *, owned: bool = False) -> Any:
-    """Return what stands for ``stream``, and takes each of its steps inside ``call``.
+    """Wrap ``stream`` so that each of its steps runs inside ``call``.
 
-    Only an ``owned`` one is closed when its reader drops it. Any other may be the app's open file.
+    Only an ``owned`` stream is closed when its reader drops it. Any other may be a file that the
+    app still has open.
     """
     call.begun = True
     if type(stream) in UNFINISHED:
@@ -71,7 +78,7 @@ async def _aitems(stream: Any, owned: bool) -> AsyncIterator[Any]:
 
 
 class _Steered(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """It keeps the object's class and attributes. Only reading and closing go through us."""
+    """A proxy with the stream's class and attributes. It intercepts only reading and closing."""
 
     def __init__(self, stream: Any, steps: Any) -> None:
         super().__init__(stream)
