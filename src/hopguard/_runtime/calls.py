@@ -13,7 +13,7 @@ from hopguard._runtime.request import OpenRequest
 
 
 class GuardedCall(SteppedCall):
-    request: OpenRequest | None = None  # the one in which it was called
+    request: OpenRequest | None = None  # the request in which the call was made
     scopes: Scopes  # what its body runs in
     trace_context: otel.Context | None = None
     _held: OpenRequest | None = None
@@ -59,7 +59,7 @@ class GuardedCall(SteppedCall):
             self._suspend(entered)
 
     def close(self, error: BaseException | None) -> None:
-        """Finish if it has begun, and let go of the request. Does nothing a second time."""
+        """Finish the call if it has begun, and release the request. Does nothing a second time."""
         begun, held, self.begun, self._held = self.begun, self._held, False, None
         if held is None:
             return self.finish(error) if begun else None
@@ -72,7 +72,7 @@ class GuardedCall(SteppedCall):
             held.surface(None)
 
     def _resume(self) -> Entered:
-        """Step into a body that runs in pieces, perhaps each in another thread or task."""
+        """Enter the call's scopes for its next step, which may run in another thread or task."""
         before, self._runs_in = self._runs_in, owner()
         if before is not None and before is not self._runs_in:
             self.scopes = {
@@ -88,7 +88,7 @@ class GuardedCall(SteppedCall):
         self._step_out(entered)
 
     def _step_out(self, entered: Entered) -> None:
-        """Leave a body during whose waits other calls may have ended."""
+        """Leave the call's scopes and refresh the caller's, as other calls may have ended."""
         leave(entered)
         if self.request is not None:
             refresh(self.request.config)
