@@ -1,4 +1,4 @@
-"""How a hook finds where it stands: in which run, and where in that."""
+"""How a hook finds out which run it is in, and where in that run."""
 
 from __future__ import annotations
 
@@ -40,5 +40,7 @@ def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(ValueError):  # collected in another context, where it was never set
+        # If the generator is garbage-collected in another context, the reset fails. That is
+        # harmless, because the variable was never set there.
+        with suppress(ValueError):
             variable.reset(token)

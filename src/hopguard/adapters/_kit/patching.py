@@ -45,7 +45,8 @@ class PatchedCall:
         """Return an argument that the patch ``reads``, however it was passed, or its default."""
         value = self._slots[name].get(self.args, self.kwargs)
         if value is ABSENT:
-            signature_of(self.original).bind(*self.args, **self.kwargs)  # Python's own TypeError
+            # If the caller left the argument out, this raises Python's usual TypeError.
+            signature_of(self.original).bind(*self.args, **self.kwargs)
             raise ConfigurationError(
                 f"hopguard can't find the argument {name!r} of {self.original!r}. If your code "
                 "wraps that function, put functools.wraps on the wrapper."
@@ -72,7 +73,7 @@ class PatchedCall:
 
 
 def locate(target: str) -> tuple[Any, str]:
-    """Return the owner of ``"module:Class.name"``, or ``None`` if that is missing, and the name."""
+    """Split ``"module:Class.name"`` into the owner (``None`` if it is missing) and the name."""
     module, _, path = target.partition(":")
     classes, _, name = path.rpartition(".")
     try:
@@ -82,14 +83,15 @@ def locate(target: str) -> tuple[Any, str]:
 
 
 def lack(owner: Any, name: str, parameters: Iterable[str] = ()) -> str | None:
-    """Say what is missing, unless ``owner`` has ``name`` and that takes the ``parameters``."""
+    """Name what is missing: ``owner.name`` or one of its ``parameters``. ``None`` if nothing is."""
     where = f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
     if not hasattr(owner, name):
         return where
     if wanted := set(parameters):
         takes = signature_of(getattr(owner, name)).parameters
         kinds = {parameter.kind for parameter in takes.values() if parameter.name != "self"}
-        # A wrapper that hides its signature says nothing of the version. `PatchedCall` checks it.
+        # A wrapper that takes only (*args, **kwargs) hides which parameters this version has.
+        # `PatchedCall` checks those when it reads an argument.
         hidden = kinds == {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}
         if not hidden and (gone := wanted - set(takes)):
             return f"{where}({min(gone)}=...)"
@@ -123,7 +125,7 @@ def patch(package: str, hooks: Sequence[tuple[Any, str, Wrapper]]) -> None:
 
 
 class _Replaced(NamedTuple):
-    before: Any  # ABSENT if the owner only inherited it
+    before: Any  # the original attribute, or ABSENT if the owner only inherited it
     after: Any
 
 
@@ -148,7 +150,10 @@ class Replacements:
         self.replace(owner, name, wrapper, lambda _: wrapped(owner, name, lambda _: wrapper))
 
     def undo(self) -> None:
-        """One that another library has wrapped since stays, as removing it would remove theirs."""
+        """Restore the original attributes, except those that another library has since wrapped.
+
+        Restoring one of those would remove that library's wrapper too.
+        """
         with self._lock:
             for owner, made in list(self._made.items()):
                 for (name, key), (before, after) in reversed(list(made.items())):
@@ -169,7 +174,8 @@ def wrapped(owner: Any, name: str, wrapper_for: Callable[[Callable[..., Any]], W
     declared = inspect.getattr_static(owner, name)
     if type(declared) in (classmethod, staticmethod):
         return type(declared)(_PatchedFunction(declared.__func__, wrapper_for(declared.__func__)))
-    if isinstance(declared, classmethod):  # in another library's proxy, which must still be called
+    # This classmethod is inside another library's proxy, which must still be called.
+    if isinstance(declared, classmethod):
 
         def through_proxy(_: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
             return declared.__get__(None, cls)(*args, **kwargs)
@@ -182,9 +188,10 @@ def wrapped(owner: Any, name: str, wrapper_for: Callable[[Callable[..., Any]], W
 
 
 class _PatchedFunction(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Unlike an ``async def``, it runs at the call and still passes ``iscoroutinefunction``.
+    """A proxy for a patched function, which sends each call to a wrapper.
 
-    Unlike wrapt's own wrapper, it binds, copies and pickles as a function does.
+    Unlike an ``async def``, it runs at the call and still passes ``iscoroutinefunction``. Unlike
+    wrapt's own wrapper, it binds, copies and pickles as a function does.
     """
 
     __annotations__ = WRAPPED_ANNOTATIONS

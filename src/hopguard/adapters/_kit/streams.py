@@ -1,4 +1,4 @@
-"""Relaying a framework's stream, so that its own code is inside a run and its reader's is not."""
+"""Relaying a framework's stream, so the framework's code is inside a run and the reader's isn't."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def arelay(
 
     def source() -> Any:
         made = items if isinstance(items, AsyncIterable) else items()
-        # Not isinstance: a tracer's proxy passes that, and does its work only in `__aiter__`.
+        # A tracer's proxy would pass isinstance, but does its work only if `__aiter__` is called.
         return made if type(made) is AsyncGeneratorType else _as_async_generator(made)
 
     return run_async_generator(_RelayedStream(step, whole, each), source)
@@ -99,7 +99,8 @@ class _RelayedStream(SteppedCall):
         with self._step():
             try:
                 return method(*values)
-            except StopIteration as stop:  # the end is no error for the block
+            # The stream's normal end must not reach the block as an error.
+            except StopIteration as stop:
                 end = stop
         raise end
 
@@ -116,7 +117,7 @@ class _RelayedStream(SteppedCall):
             self._each(value)
 
     def conclude(self, result: Any) -> Any:
-        self.close(None)  # a generator's return value is no item
+        self.close(None)  # don't pass a generator's return value to `each`
         return result
 
     def close(self, error: BaseException | None) -> None:
