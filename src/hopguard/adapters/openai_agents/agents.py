@@ -21,7 +21,7 @@ from hopguard.adapters.openai_agents.unknown_tools import UnknownTools
 
 @dataclasses.dataclass
 class BuiltInCall:
-    """A call of a tool that is no function, of which the SDK's hooks get only the tool."""
+    """A call of a tool that isn't a function. The SDK's hooks get the tool, but not the call."""
 
     arguments: str | None
     cleared: ToolRun | None = None
@@ -52,7 +52,8 @@ class OpenAIRunState(RunHooks[Any]):
         self.run = run
         self.words = words
         their_filter: Any = their_config.call_model_input_filter
-        if isinstance(their_filter, OpenAIRunState):  # an agent as a tool inherits its caller's
+        # An agent that is used as a tool inherits its caller's filter.
+        if isinstance(their_filter, OpenAIRunState):
             their_filter = their_filter.their_filter
         self.their_filter: Any = their_filter
         self.answer: str | None = None
@@ -76,7 +77,10 @@ class OpenAIRunState(RunHooks[Any]):
         return self
 
     async def in_control(self, agent: Agent[Any]) -> AgentRun:
-        """A resumed run may call a tool before it announces its agent."""
+        """Return the current agent's run, starting ``agent`` if none has started yet.
+
+        A resumed run may call a tool before the SDK announces its agent.
+        """
         if self._agent is None:
             text = self.words[-1]
             self.run.can_answer(agent.output_type in (None, str))
@@ -89,11 +93,14 @@ class OpenAIRunState(RunHooks[Any]):
         return self.answer is not None
 
     def answer_here(self) -> str | None:
-        """A guardrail's own run, in another task, keeps its model."""
+        """Return the last answer, but only in the task that took it.
+
+        A guardrail's own run is in another task, and must still call its real model.
+        """
         return self.answer if self._answering is asyncio.current_task() else None
 
     async def __call__(self, data: CallModelData[Any]) -> ModelInputData:
-        """The ``call_model_input_filter``. What it returns reaches the model, and no session."""
+        """The ``call_model_input_filter``. Its result goes to the model, but not to a session."""
         self.corrected, self._checked = False, None
         try:
             return data.model_data if self.take_answer() else await self._read(data)
@@ -115,7 +122,7 @@ class OpenAIRunState(RunHooks[Any]):
         return seen
 
     def _recall(self, first_input: list[Any]) -> None:
-        """The first model input is the session's history and then the new turn."""
+        """Find the user's earlier turns in the first model input, which includes the session's."""
         turns = user_turns(first_input)
         if len(turns) > len(self.words) and turns[-1] == self.words[-1]:
             self.run.recall(turns[:-1])
@@ -148,7 +155,7 @@ class OpenAIRunState(RunHooks[Any]):
     def responded(
         self, response: ModelResponse, handoffs: Sequence[Handoff], unknown: Sequence[Any]
     ) -> bool:
-        """Report a model's response, and say if we refuse all of its calls of ``unknown`` tools."""
+        """Report a model's response. Return whether the guard refused every ``unknown`` call."""
         assert self._agent is not None
         self.awaits_model, self._unknown.refused = False, {}
         calls = [item for item in response.output if item.type == "function_call"]
@@ -156,7 +163,7 @@ class OpenAIRunState(RunHooks[Any]):
         tokens = response.usage.total_tokens or None
         self._agent.after_model(text, [call.name for call in calls], tokens)
         receivers = {handoff.tool_name: handoff.agent_name for handoff in handoffs}
-        # Of several handoffs in one turn, the SDK makes the first.
+        # If the model asks for several handoffs in one turn, the SDK makes the first.
         self._said = text, next((arguments_of(c) for c in calls if c.name in receivers), {})
         for call in unknown:
             try:

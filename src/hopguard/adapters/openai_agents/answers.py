@@ -26,7 +26,10 @@ def stream(call: PatchedCall, frame: OpenAIFrame) -> Any:
 
 
 async def skip_guardrail(call: PatchedCall, frame: OpenAIFrame) -> Any:
-    """The app wrote this answer itself, and a guardrail's agent may not run after a stop."""
+    """Skip an output guardrail if the output is the guard's last answer.
+
+    The app wrote that answer itself, and a guardrail's agent isn't allowed to run after a stop.
+    """
     if frame.state.answer is None:
         return await call.proceed()
     passed = GuardrailFunctionOutput(None, tripwire_triggered=False)
@@ -34,7 +37,7 @@ async def skip_guardrail(call: PatchedCall, frame: OpenAIFrame) -> Any:
 
 
 def with_last_turn(state: OpenAIRunState, handlers: Any) -> dict[str, Any]:
-    """Return the app's ``error_handlers``, and answer even when ``max_turns`` leaves no turn."""
+    """Return the app's ``error_handlers``, changed to give the last answer past ``max_turns``."""
     theirs = (handlers or {}).get("max_turns")
 
     async def max_turns(data: Any) -> Any:
@@ -54,7 +57,7 @@ def _message(text: str) -> responses.ResponseOutputMessage:
 
 
 async def _events(text: str) -> AsyncIterator[Any]:
-    """Some front ends read the text's deltas, and others only the items."""
+    """Stream ``text`` both as deltas and as a whole item, since front ends may read only one."""
     item = _message(text)
     (part,) = item.content
     empty, no_text = item.model_copy(update={"content": []}), part.model_copy(update={"text": ""})

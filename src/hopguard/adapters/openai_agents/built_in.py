@@ -17,7 +17,7 @@ _ARGUMENTS = ("action", "operation", "operations", "input")
 
 async def execute(call: PatchedCall, frame: OpenAIFrame) -> Any:
     asked = to_jsonable_python(call["call"].tool_call, fallback=vars)
-    # A list, so that these tell one call from another, and no condition reads them by name.
+    # Pass the values as a list. They then tell calls apart, but no condition can read them by name.
     arguments = json.dumps([asked.get(key) for key in _ARGUMENTS])
     try:
         return await _proceed(call, frame, BuiltInCall(arguments))
@@ -29,7 +29,11 @@ async def execute(call: PatchedCall, frame: OpenAIFrame) -> Any:
 
 
 async def use_computer(call: PatchedCall, frame: OpenAIFrame) -> Any:
-    """The same action on another screen is no repeat. Its result is a picture, never a refusal."""
+    """Run a computer action without showing the guard its arguments.
+
+    The same action on another screen isn't a repeat. The result must be a screenshot, so a refusal
+    can't be returned as the result.
+    """
     return await _proceed(call, frame, BuiltInCall(None))
 
 

@@ -19,7 +19,8 @@ async def execute(call: PatchedCall, _: OpenAIFrame) -> Any:
         return await call.proceed()
     sender, asked, items = call["public_agent"], call["run_handoffs"], list(call["new_step_items"])
     try:
-        # Only one made by `handoff()` knows its agent. Any other is checked once it has chosen.
+        # Only a handoff made by `handoff()` knows its receiver in advance. Any other is checked in
+        # `on_handoff`, once it has chosen the receiver.
         ADAPTER.require(asked[0].handoff, "_agent_ref")
         if asked[0].handoff._agent_ref is not None:
             await state.check_handoff(sender, asked[0].handoff.agent_name)

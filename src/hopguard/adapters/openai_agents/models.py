@@ -72,7 +72,7 @@ def _offered(agent: Agent[Any]) -> Iterator[HostedTool | Mapping[str, Any]]:
 
 
 def receivers_of(agent: Agent[Any]) -> dict[str, str]:
-    """Map each handoff tool's name to its agent's."""
+    """Map each handoff tool's name to the name of its receiver."""
     return dict(
         (item.tool_name, item.agent_name)
         if isinstance(item, Handoff)

@@ -30,7 +30,7 @@ _SERVER_HISTORY = ("conversation_id", "previous_response_id", "auto_previous_res
 
 
 class _Forwarding(Runner):
-    """Calls the SDK's methods as they are by then: a tracer may be set up after the guard."""
+    """Looks up the SDK's methods at each call, because a tracer may patch them after the guard."""
 
     @classmethod
     async def run(cls, starting_agent: Any, input: Any, **options: Any) -> Any:
@@ -72,7 +72,7 @@ def run_sync(call: PatchedCall) -> Any:
 
 
 def run(call: PatchedCall) -> Any:
-    """Not ``async def``: a coroutine belongs to the request in which it was called."""
+    """Guard ``Runner.run``. Not ``async def``, so the run joins the request it was called in."""
     if (opened := _GuardedRunnerCall.of(call)) is None:
         return call.proceed()
     return opened.run.call(opened.run_async)
@@ -84,7 +84,7 @@ def run_streamed(call: PatchedCall) -> Any:
 
 
 class _GuardedRunnerCall:
-    """Puts our hooks and input filter around the app's own."""
+    """One call of a Runner method, with the guard's hooks and input filter around the app's."""
 
     def __init__(self, call: PatchedCall, guard: Guard, aside: bool) -> None:
         given, options, resume = call["input"], call.kwargs, None
@@ -113,12 +113,14 @@ class _GuardedRunnerCall:
     @classmethod
     def of(cls, call: PatchedCall) -> _GuardedRunnerCall | None:
         frame = FRAMES.get()
-        runner = next(iter(call.args), None)  # a plain function in the method's place has no class
+        # If a plain function has replaced the classmethod, no class is passed.
+        runner = next(iter(call.args), None)
         inherited = frame.state.run.guard if frame and frame.in_tool else None
         guard = ADAPTER.guard_for(runner, inherited)
         if guard is None or isinstance(call.kwargs.get("hooks"), OpenAIRunState):
             return None
-        # Only a default guard meets the run that a guardrail or a hook makes on the SDK's Runner.
+        # A guardrail or a hook may start a run on the SDK's own Runner. Only a default guard sees
+        # that run, and keeps it apart from the current request.
         by_default = not (inherited or marks_of(runner))
         aside = by_default and frame is not None and frame.state.run.is_current()
         if aside and not _can_act(call["starting_agent"]):
@@ -134,7 +136,10 @@ class _GuardedRunnerCall:
             return self._note_pause(await self._proceed())
 
     def stream(self) -> Any:
-        """The SDK runs a stream in a task of its own, whether or not anyone reads it."""
+        """Start a streamed run, and close the `Run` when the SDK's task ends.
+
+        The SDK runs a stream in a task of its own, whether or not anyone reads the stream.
+        """
         run = self.run
         run.open(hold=True)
         try:
@@ -151,7 +156,7 @@ class _GuardedRunnerCall:
             if task.done() and not closed:
                 closed = True
                 self._note_pause(result)
-                with suppress(Violation):  # its reader gets it, below
+                with suppress(Violation):  # `reading` raises it to the stream's reader
                     run.close(_error_of(result, task))
 
         @contextmanager
@@ -161,7 +166,7 @@ class _GuardedRunnerCall:
             except Violation:
                 raise
             except Exception:
-                run.check()  # the SDK may have wrapped it
+                run.check()  # the SDK may have wrapped a violation in its own error
                 raise
             finally:
                 close()
@@ -200,9 +205,10 @@ def _can_act(agent: Any) -> bool:
 
 
 def _error_of(result: Any, task: asyncio.Task[Any]) -> BaseException | None:
-    """Return what a stream that has ended raises in its reader, who may come late or never.
+    """Return the error that a finished stream will raise to its reader, if anyone reads it.
 
-    Private: the task itself ends well after ``max_turns``, and is cancelled by a guardrail.
+    This uses the SDK's private state, because the task doesn't show the error. The task ends
+    normally when ``max_turns`` is exceeded, and is cancelled when a guardrail trips.
     """
     result._check_errors()
     error: BaseException | None = result._stored_exception

@@ -1,4 +1,4 @@
-"""The gate on function tools, which MCP tools and agents used as tools also are."""
+"""The gate on function tools, which include MCP tools and agents that are used as tools."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from hopguard.adapters.openai_agents.agents import FRAMES, OpenAIFrame, OpenAIRu
 
 
 def sort_calls(call: PatchedCall, _: OpenAIFrame) -> Any:
-    """The SDK matches a response's calls to its tools, and by default raises if one has none."""
+    """Report a response to the guard while the SDK matches the response's calls to tools.
+
+    By default the SDK raises on an unknown tool, so the first pass is lenient. Unless the guard
+    refuses every unknown call, the matching runs again with the app's own setting.
+    """
     config = call["run_config"]
     state = getattr(config, "call_model_input_filter", None)
     if not (isinstance(state, OpenAIRunState) and state.awaits_model):
@@ -29,7 +33,8 @@ def sort_calls(call: PatchedCall, _: OpenAIFrame) -> Any:
 
 async def gate(call: PatchedCall, _: OpenAIFrame) -> Any:
     tool, context = call["function_tool"], call["context"]
-    # The frame may be that of a run around this one, such as a guardrail's, which isn't guarded.
+    # Take the state from the run's config, not from the frame. In an unguarded run, such as a
+    # guardrail's, the frame belongs to the run around it.
     state = getattr(context.run_config, "call_model_input_filter", None)
     if not isinstance(state, OpenAIRunState):
         return await call.proceed()
@@ -42,20 +47,27 @@ async def gate(call: PatchedCall, _: OpenAIFrame) -> Any:
             cleared.failed |= result.is_sdk_generated_error or time.monotonic() >= deadline
             return result
     except Violation as error:
-        # Raised from here, the SDK would wrap it. A trip is raised before the next model call.
+        # Return the violation as a result, because the SDK would wrap an exception raised here. If
+        # the request has been stopped, the violation is raised before the next model call.
         state.corrected |= error.outcome != "blocked"
         return _FunctionToolInvocationResult(result_for(error), is_sdk_generated_error=True)
 
 
 def _schema(tool: FunctionTool) -> dict[str, Any]:
-    """Private: nothing public says that ``@function_tool`` made it, which converts arguments."""
+    """Return the tool's schema, marked as validated if ``@function_tool`` made the tool.
+
+    Such a tool converts its arguments. Only a private attribute shows how a tool was made.
+    """
     body = getattr(tool.on_invoke_tool, "_invoke_tool_impl", None)
     converts = getattr(body, "__qualname__", "").startswith("function_tool.")
     return validated(tool.params_json_schema) if converts else tool.params_json_schema
 
 
 async def on_failure(call: PatchedCall, _: OpenAIFrame) -> Any:
-    """The SDK is about to turn a tool's error into text. A refused delegate's goes to `gate`."""
+    """Mark the running tools as failed, before the SDK turns their error into text.
+
+    If the error comes from a refused delegation, raise the violation for `gate` to handle.
+    """
     tools, violation = current_tools(), violation_in(call["error"])
     for tool in tools:
         tool.failed = True
@@ -72,7 +84,10 @@ async def on_mcp_result(call: PatchedCall, _: OpenAIFrame) -> Any:
 
 
 async def unless_refused(call: PatchedCall, frame: OpenAIFrame) -> Any:
-    """Under ``stop_on_first_tool``, a refusal meant for the model would be the user's answer."""
+    """Don't let a tool's result end the run if the guard refused a call in this turn.
+
+    Under ``stop_on_first_tool``, a refusal meant for the model would become the user's answer.
+    """
     if frame.state.corrected:
         return ToolsToFinalOutputResult(is_final_output=False)
     return await call.proceed()

@@ -6,10 +6,13 @@ from typing import Any
 
 
 class UnknownTools:
-    """The run's ``tool_error_formatter``. Any call that we haven't refused goes to the app's."""
+    """The run's ``tool_error_formatter``, which gives the guard's refusals as results.
+
+    A call that the guard hasn't refused goes to the app's own formatter.
+    """
 
     def __init__(self, theirs: Any) -> None:
-        # An agent used as a tool inherits its caller's.
+        # An agent that is used as a tool inherits its caller's formatter.
         self._theirs: Any = theirs._theirs if isinstance(theirs, UnknownTools) else theirs
         self.refused: dict[str, str] = {}  # the results of this turn's refused calls, by call ID
 
