@@ -1,4 +1,4 @@
-"""One run of one agent under one guard, and where in it the running code stands."""
+"""The state of one agent's run under one guard, and which part of that run the code is in."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from hopguard.adapters.pydantic_ai.prompts import PromptReader
 from hopguard.adapters.pydantic_ai.spec import ADAPTER
 from hopguard.adapters.pydantic_ai.team import guards_of
 
-_WORDS = "hopguard_request"  # in the metadata of a paused receiver's last request
+# The metadata key under which a paused receiver's last `ModelRequest` stores the user's words.
+_WORDS = "hopguard_request"
 
 # "call" is a tool or an output function. "block" is the app's own code under `async with`.
 Kind = Literal["call", "hook", "block"]
@@ -63,14 +64,16 @@ class PydanticRunState:
         self.used = False
         self.run_id: str | None = None
         self._agent: AgentRun | None = None
-        self.receivers: list[str] = []  # those that its model was last offered
-        # This step's calls: those cleared, those left to the app, and those of made-up tools.
+        self.receivers: list[str] = []  # the agents that the model was last offered hand-offs to
+        # This step's calls: those that passed the gate, those deferred to the app, and those
+        # refused because the tool doesn't exist.
         self.gated: set[CallKey] = set()
         self.deferred: set[CallKey] = set()
         self.refused: dict[CallKey, Violation] = {}
         self.called_in = copy_context()
         caller = _frames().get(guard)
-        # Only a default guard meets an unmarked agent that a hook runs, such as a summariser.
+        # A hook may run an uninstrumented agent, such as a summariser. Only a default guard sees
+        # it.
         by_default = guard is ADAPTER.default_guard and not marks_of(target)
         running = by_default and caller is not None and caller.state.run.is_current()
         aside = running and caller is not None and not _delegates(caller)
@@ -111,7 +114,10 @@ class PydanticRunState:
 
     @property
     def agent(self) -> AgentRun:
-        """An agent that was refused at its start has none. Its run only gives the last answer."""
+        """The agent's `AgentRun`. Raises the violation if the agent was refused at its start.
+
+        A refused agent has no `AgentRun`, and its run only gives the last answer.
+        """
         if self._agent is None:
             self.ending.check()
         assert self._agent is not None
@@ -129,14 +135,18 @@ class PydanticRunState:
         self.reader = PromptReader(self._agent)
 
     def refuses(self, error: Violation) -> bool:
-        """Whether ``error`` is to be a call's result. A stop is raised at the next model call.
+        """Whether ``error`` should become the call's result, instead of being raised.
 
-        One that has stopped some other guard's request is the tool's own error.
+        If the error stopped this run, it is raised at the next model call. If it stopped some other
+        guard's request, it is treated as the tool's own error.
         """
         return error.outcome in ("blocked", "corrected") or self.ending.stop is not None
 
     def _said(self, prompt: Any) -> Any:
-        """A delegate's job is often not in its prompt, but in its caller's arguments or deps."""
+        """Return what the caller gave this delegate, or ``None`` if there is no caller.
+
+        A delegate's job is often not in its prompt, but in the caller's tool arguments or in deps.
+        """
         if self.caller is None:
             return None
         deps = None if self._deps is self.caller.state._deps else self._deps
@@ -155,20 +165,21 @@ class PydanticRunState:
             self.run.pause(self._calls_key(call.tool_call_id for call in waiting))
         words = self._restorable()
         lost = words != user_turns(history)[-len(words) :]
-        # A receiver's history holds only its sender's task, and is all that its resume is given.
+        # Store the user's words in the history, which is all that a resumed run is given. A
+        # receiver's history would otherwise hold only its sender's task.
         if self.run.guard.mode == "enforce" and (lost or self.agent.package.hop):
             last = next(m for m in reversed(history) if isinstance(m, ModelRequest))
             last.metadata = {**(last.metadata or {}), _WORDS: words}
 
     def _calls_key(self, call_ids: Iterable[str]) -> tuple[str | None, ...]:
-        """Name a pause for a history with no run IDs, such as one that a browser sends back.
+        """Return a pause's key for a history with no run IDs, such as one sent back by a browser.
 
-        Some providers use a call's ID again, so the IDs alone could name another user's pause.
+        Some providers reuse call IDs, so the IDs alone could match another user's pause.
         """
         return self._conversation_id, *sorted(call_ids)
 
     def _restorable(self) -> list[str]:
-        """Return the turns that may be restored, as edited. Edits of others go unseen."""
+        """Return the restorable turns as edited. The guard doesn't see edits of any other turns."""
         words: list[str] = []
 
         def note(text: str) -> str:
@@ -180,11 +191,12 @@ class PydanticRunState:
 
 
 def states_for(agent: Any, call: PatchedCall) -> list[PydanticRunState]:
-    """Make a state for each of the agent's guards, and for each of its caller's."""
+    """Make a state for each guard of the agent, and for each guard of its caller."""
     frames = _frames()
     for frame in frames.values():
-        # Pydantic AI keeps a run's context in the app's block, but a run started there is no
-        # delegate, and may be another user's.
+        # Pydantic AI keeps a run's context active in the app's `async with` block. A run started
+        # there isn't a delegate and may be another user's, so use the context from before the
+        # block.
         if frame.kind == "block" and frame.state.run.is_current():
             return frame.state.called_in.copy().run(states_for, agent, call)
     inherited = [guard for guard, frame in frames.items() if _delegates(frame)]
@@ -197,7 +209,7 @@ def _are_namesakes(one: Any, other: Any) -> bool:
 
 
 def _delegates(frame: PydanticFrame) -> bool:
-    """Whether an agent run from here is a delegate. One in a hook, such as a summariser, isn't."""
+    """Whether an agent started in ``frame`` is a delegate. A summariser in a hook is not."""
     caller = frame.state.caller
     return frame.kind == "call" or (frame.kind == "block" and bool(caller and _delegates(caller)))
 

@@ -37,10 +37,10 @@ from hopguard.adapters.pydantic_ai.models import (
 
 @dataclass
 class OutermostCapability(AbstractCapability[Any]):
-    """Comes ahead of the app's hooks, once for all of the run's guards.
+    """Runs before the app's hooks, once for all of the run's guards.
 
     It opens the `HookWindow`, which a `GuardCapability` closes. It also gives the last answer, so
-    that no hook or validator works on that.
+    that none of the app's hooks or validators process that answer.
     """
 
     states: list[PydanticRunState]
@@ -95,7 +95,7 @@ class OutermostCapability(AbstractCapability[Any]):
 
 
 def after_each_hook(call: PatchedCall, frames: GuardFrames) -> Any:
-    """Keep what a history processor was shown out of the history, before another hook reads it."""
+    """Remove the turns that the guard added from the history, before the next hook reads it."""
     for frame in frames.values():
         frame.state.window.clean_history()
     return call.proceed()
@@ -119,7 +119,7 @@ class GuardCapability(AbstractCapability[Any]):
         state = self.state
         state.run_id = ctx.run_id
         try:
-            state.ending.check()  # another of its guards may have refused it
+            state.ending.check()  # another of the run's guards may have refused the agent
             await state.start(tools.their_span("gen_ai.agent.call.id", ctx.run_id))
         except Violation as error:
             if not state.ending.take_answer(error):
@@ -150,7 +150,8 @@ class GuardCapability(AbstractCapability[Any]):
         elif isinstance(result, End) and not ending.delivered:
             try:
                 ending.check()
-                # Those that an output function returns are a delegate's, which has dealt with them.
+                # Deferred requests that an output function returns come from a delegate, which has
+                # already dealt with them.
                 if (
                     isinstance(result.data.output, DeferredToolRequests)
                     and not result.data.tool_name
@@ -164,7 +165,8 @@ class GuardCapability(AbstractCapability[Any]):
         return result
 
     async def _pause(self, ctx: RunContext[Any], requests: DeferredToolRequests) -> None:
-        # `run_stream` validates no external call, and a hook may defer a call ahead of the gate.
+        # Gate the external calls that haven't been gated yet. `run_stream` doesn't validate
+        # external calls, and a hook may defer a call before it reaches the gate.
         for call in requests.calls:
             tool = ctx.tool_manager.get_tool_def(call.tool_name) if ctx.tool_manager else None
             await deferred.clear_external(self.state, call, tool)
@@ -189,11 +191,12 @@ class GuardCapability(AbstractCapability[Any]):
     ) -> ModelRequestContext:
         self.state.window.close(request_context)
         self.attempt = ModelAttempt(settings_of(request_context))
-        self.state.gated.clear()  # some providers use an ID again
+        self.state.gated.clear()  # some providers reuse call IDs
         report_tools(self.state.agent, request_context)
         return request_context
 
-    # Before 2.64 a request has one attempt, and this is the last hook ahead of it.
+    # Before Pydantic AI 2.64, a request has one attempt, and `before_model_request` is the last
+    # hook before it.
     if not hasattr(AbstractCapability, "prepare_model_request"):
         before_model_request = prepare_model_request
 
@@ -215,7 +218,8 @@ class GuardCapability(AbstractCapability[Any]):
     ) -> dict[str, Any]:
         state = self.state
         with tools.refusal_as_result(state):
-            state.ending.check()  # or a call that needs approval would pause a stopped run
+            # Without this check, a call that needs approval would pause a stopped run.
+            state.ending.check()
             try:
                 validated: dict[str, Any] = await handler(args)
             except (ValidationError, ModelRetry):

@@ -28,7 +28,7 @@ async def clear_external(
 def report_resumed(
     state: PydanticRunState, history: Sequence[ModelMessage], results: DeferredToolResults
 ) -> None:
-    """Report the calls that the app made during a pause, ahead of those that it has approved."""
+    """Report the calls that succeeded in the app during a pause, before the approved calls run."""
     for call in open_calls(history):
         if call.tool_call_id in results.calls and _is_success(results.calls[call.tool_call_id]):
             state.agent.tool_succeeded(call.tool_name)
@@ -45,6 +45,6 @@ def report_handled(state: PydanticRunState, request: ModelRequest) -> None:
 
 
 def _is_success(result: object) -> bool:
-    # A `RetryPromptPart`, which is deprecated, and so is not imported.
+    # Recognise a `RetryPromptPart` by its kind, to avoid importing the deprecated class.
     is_retry = getattr(result, "part_kind", None) == "retry-prompt"
     return not (is_retry or isinstance(result, (Exception, ToolDenied)))

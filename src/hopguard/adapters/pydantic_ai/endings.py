@@ -22,7 +22,10 @@ from hopguard.adapters import Run, result_for
 
 
 class PydanticEnding:
-    """All of one run's guards share it. The answer stands in for the model's next response."""
+    """Ends a stopped run, by giving the last answer in place of the model's next response.
+
+    All of the run's guards share one instance.
+    """
 
     def __init__(self) -> None:
         self.runs: list[Run] = []
@@ -71,7 +74,7 @@ class PydanticEnding:
 
 
 def failed(call: ToolCallPart, violation: Violation) -> ToolReturnPart:
-    """Return the result of a call that was refused. Unlike a retry, it uses up none."""
+    """Return the result for a refused call. It doesn't use up any of the tool's retries."""
     return ToolReturnPart(
         call.tool_name,
         result_for(violation),

@@ -14,14 +14,14 @@ from hopguard.adapters.pydantic_ai.messages import PydanticItem, PydanticItems, 
 
 
 class _ShownRequest:
-    """A copy of a request, with our parts in it."""
+    """A copy of a `ModelRequest` that the hooks are shown, with the guard's added parts in it."""
 
     def __init__(self, copy: ModelMessage, original: ModelMessage) -> None:
         self._copy, self._original = copy, original
         self._fields = {**vars(copy), "parts": list(original.parts)}
 
     def write_back(self, items: list[PydanticItem]) -> list[PydanticItem]:
-        """Put the original in its place, with whatever a hook did to the copy in place."""
+        """Swap the original back in for the copy, keeping any changes a hook made to the copy."""
         places = [index for index, item in enumerate(items) if item.message is self._copy]
         if not places:
             return items
@@ -32,17 +32,18 @@ class _ShownRequest:
 
 
 class HookWindow:
-    """Open while the hooks of one run have its messages. All of the run's guards share it.
+    """Adds the user's words to the messages while a run's hooks have them. Its guards share it.
 
-    The words are parts of the request that holds the agent's task, so a hook finds as many
-    messages as ever, and one that redacts only the newest message redacts them too.
+    The words are added as parts of the `ModelRequest` that holds the agent's task. So a hook sees
+    the usual number of messages, and a hook that redacts only the newest message redacts the words
+    too.
     """
 
     def __init__(self) -> None:
         self._format = PydanticItems()
         self._passes: list[HookPass] = []
         self._stored: list[ModelMessage] = []
-        # A part that we put in is known by its timestamp, which most copies keep.
+        # The label of each part that the guard added, keyed by timestamp, which most copies keep.
         self._labels: dict[datetime, str] = {}
         self._taken_out: set[datetime] = set()
         self._copies: list[_ShownRequest] = []
@@ -77,7 +78,7 @@ class HookWindow:
             self._stored[:] = self._finish(self._stored)
 
     def close(self, request: ModelRequestContext) -> None:
-        """Does nothing a second time."""
+        """Record the hooks' edits, and take the added words out. Does nothing a second time."""
         if not self._passes:
             return
         self.clean_history()

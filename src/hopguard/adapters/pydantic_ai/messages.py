@@ -1,4 +1,4 @@
-"""Pydantic AI's messages, as the list of items that the guard reads, and back."""
+"""Converting Pydantic AI's messages to the list of items that the guard reads, and back."""
 
 from __future__ import annotations
 
@@ -88,7 +88,10 @@ def compacts(item: PydanticItem) -> bool:
 
 
 def _is_from_tools(messages: Sequence[ModelMessage], index: int) -> bool:
-    """Whether a request answers calls in mid-run. A tool's ``content`` is a user part of it."""
+    """Whether a `ModelRequest` holds tool results from the middle of a run.
+
+    A user part in such a request is a tool's ``content``, not something that the user said.
+    """
     if not index or not any(isinstance(part, ToolReturnPart) for part in messages[index].parts):
         return False
     # The results that end one run are merged with the prompt that starts the next.
@@ -97,12 +100,14 @@ def _is_from_tools(messages: Sequence[ModelMessage], index: int) -> bool:
 
 
 class PydanticItems(MessageFormat):
-    """Make one for each run."""
+    """The message format for a `PydanticItem`. It keeps state, so make one for each run."""
 
     def __init__(self) -> None:
-        # A new part must be the same in each call, or OpenAI's chain of responses would break.
+        # New parts all get this timestamp. They must be the same in each model call, or OpenAI's
+        # chain of responses would break.
         self._started = datetime.now(timezone.utc)
-        # A filter sees only the ID of a call or a result, and may hand back a copy.
+        # The original calls and results, by ID. A history filter sees only the ID of each, and may
+        # return a copy.
         self._calls: dict[str, ToolCallPart] = {}
         self._results: dict[str, PydanticItem] = {}
 

@@ -22,24 +22,30 @@ from hopguard.adapters.pydantic_ai.agents import PydanticRunState
 from hopguard.adapters.pydantic_ai.prompts import InstructionChange, PromptReader
 from hopguard.adapters.pydantic_ai.team import HAND_OFF_PREFIXES, addressee, receivers
 
-# Native in name only: the app's own function tools do the work.
+# These are native tools in name only: the app's own function tools do the work.
 _LOCAL = ("memory", "computer")
 
 
 @dataclass
 class ModelAttempt:
-    """One try at a request. Durable execution prepares it on one wrapper, and sends on another."""
+    """The state of one attempt at a model request.
+
+    Durable execution prepares a request on one `ReadingModel` and sends it on another, so the two
+    share this object.
+    """
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     read: bool = False
-    answered: bool = False  # from then on, it is a hook that calls the model
+    answered: bool = False  # once this is set, any further model call comes from a hook
     instructions: InstructionChange | None = None
 
 
 class ReadingModel(WrapperModel):
-    """`prepare_messages` comes after every history processor and compaction, and isn't stored.
+    """Wraps a model, so that the guard can check and restore what the model is sent.
 
-    It can't return instructions, so each method that sends a request adds those.
+    It uses `prepare_messages`, which runs after every history processor and compaction, and whose
+    result isn't stored. That method can't return instructions, so each method that sends a request
+    adds them.
     """
 
     def __init__(self, wrapped: Model, reader: PromptReader, attempt: ModelAttempt) -> None:
@@ -94,7 +100,10 @@ class ReadingModel(WrapperModel):
     def _outgoing(
         self, messages: list[ModelMessage], offered: ModelRequestParameters
     ) -> tuple[list[ModelMessage], ModelRequestParameters]:
-        """A run that continues a suspended response may not have prepared its messages."""
+        """Return the messages and parameters to send, having the guard read them if it hasn't.
+
+        A run that continues a suspended response may skip `prepare_messages`.
+        """
         attempt = self._attempt
         if not (attempt.read or attempt.answered):
             tools, settings = _hosted_tools(self.wrapped, offered), attempt.settings
@@ -119,7 +128,7 @@ def settings_of(request: ModelRequestContext) -> dict[str, Any]:
 def _hosted_tools(
     model: Model, offered: ModelRequestParameters
 ) -> Iterator[HostedTool | Mapping[str, Any]]:
-    """Yield the tools that the provider would run. One it lacks runs locally, or not at all."""
+    """Yield the tools that the provider would run. An unsupported one runs locally, or never."""
     for tool in offered.native_tools:
         if _is_local(tool) or not _supports(model, tool):
             continue
@@ -145,21 +154,25 @@ def _supports(model: Model, tool: AbstractNativeTool) -> bool:
 
 
 def report_tools(agent: AgentRun, request: ModelRequestContext) -> None:
-    """A compaction, or a response that is continued, calls a model without `prepare_messages`."""
+    """Have the guard check the provider's tools before a model request.
+
+    `ReadingModel` isn't enough: a compaction or a continued response skips `prepare_messages`.
+    """
     agent.check_tools(_hosted_tools(request.model, request.model_request_parameters))
 
 
 def report_response(
     state: PydanticRunState, request: ModelRequestContext, response: ModelResponse
 ) -> None:
-    """Also note the guard's refusals of calls whose tool doesn't exist."""
+    """Report a model's response, and note the guard's refusals of calls to unknown tools."""
     agent, text, calls = state.agent, response.text or "", response.tool_calls
     agent.after_model(text, [call.tool_name for call in calls], response.usage.total_tokens or None)
     offered = request.model_request_parameters
     tools = [tool.name for tool in (*offered.function_tools, *offered.output_tools)]
     state.receivers, state.refused = receivers(tools, agent.run.guard), {}
     for call in (call for call in calls if call.tool_name not in tools):
-        # A model may get only the prefix wrong, also of a tool that leads to no agent.
+        # If a real tool has the same name after its prefix, the model only got the prefix wrong.
+        # That is not a hand-off to an unknown agent, even if the real tool leads to no agent.
         is_near = addressee(call.tool_name) in map(addressee, tools)
         try:
             agent.failed_call(

@@ -26,11 +26,16 @@ class InstructionChange(NamedTuple):
     after: str
 
     def apply(self, offered: ModelRequestParameters) -> list[InstructionPart]:
-        """Another guard, or a wrapper of the app's, may have added parts since they were read."""
+        """Return the instruction parts to send, with the guard's change applied.
+
+        Another guard, or the app's own model wrapper, may have added parts since ``parts`` was
+        read.
+        """
         parts = self.parts if offered.instruction_parts is None else offered.instruction_parts
-        # Static parts are sorted ahead of dynamic ones, and ours has to stay last.
+        # Static parts are sorted ahead of dynamic ones, and the guard's part has to stay last.
         dynamic = any(part.dynamic for part in parts)
-        if not self.after.startswith(self.before):  # the app's own held a copy of the constraints
+        # The guard removed a copy of the constraints from the app's own instructions.
+        if not self.after.startswith(self.before):
             others = (part for part in parts if part.name == _OURS or part not in self.parts)
             return [*others, InstructionPart(self.after, dynamic=dynamic)]
         added = self.after.removeprefix(self.before).lstrip()
@@ -44,7 +49,8 @@ class PromptReader:
     def __init__(self, agent: AgentRun) -> None:
         self._agent = agent
         self._format = PydanticItems()
-        # The last call's items as they came and as they went, and all that the provider then had.
+        # The last model call's items as the guard received them and as it sent them, and everything
+        # that the provider held after that call.
         self._given: list[PydanticItem] = []
         self._sent: list[PydanticItem] = []
         self._held: list[PydanticItem] = []
@@ -84,9 +90,10 @@ def _contents(items: list[PydanticItem]) -> list[Any]:
 
 
 def _count_kept(items: list[PydanticItem], settings: Mapping[str, Any]) -> int:
-    """Count the items that OpenAI's model won't send again, whatever has been added to them.
+    """Count the items that OpenAI already holds, which aren't resent even if the guard edits them.
 
-    It does notice a change ahead of a previous response that has a digest, and then sends all.
+    The count is 0 if the previous response has a history digest. The model class then notices a
+    change to the earlier items, and sends them all.
     """
     for index in reversed(range(len(items))):
         if isinstance(response := items[index].message, ModelResponse):

@@ -41,16 +41,21 @@ async def output_tool(run: PatchedCall, frames: GuardFrames) -> Any:
 
 
 def _states_of(manager: ToolManager[Any], frames: GuardFrames) -> list[PydanticRunState]:
-    """A run that isn't guarded, such as a summariser's, has the frames of the run around it."""
+    """Return the states of the run that ``manager`` belongs to.
+
+    An unguarded run, such as a summariser's, has the frames of the run around it, so the run IDs
+    must be compared.
+    """
     run_id = manager.ctx.run_id if manager.ctx else None
     return [frame.state for frame in frames.values() if frame.state.run_id == run_id]
 
 
 @dataclass
 class StreamedHandOffs(AbstractCapability[Any]):
-    """`run_stream` takes no step after a `FinalResultEvent`, and a hand-off may yet be refused.
+    """Hides a hand-off's `FinalResultEvent` from `run_stream`, as the hand-off may be refused.
 
-    Without that event, it runs the hand-off as `run` does, and then yields the result.
+    `run_stream` takes no more steps after that event. Without the event, it runs the hand-off as
+    `run` does, and then yields the result.
     """
 
     states: list[PydanticRunState]

@@ -44,12 +44,12 @@ def attach(app: Any, guard: Guard) -> Any:
 
 
 def start(call: PatchedCall) -> Any:
-    """For a method whose body runs only once this wrapper has returned."""
+    """Add the guard's capabilities, for a method whose body runs after this wrapper returns."""
     return call.proceed(**_prepare(call)[1])
 
 
 def start_stream(call: PatchedCall) -> Any:
-    """For `run_stream`, in which `run_stream_sync` also ends."""
+    """Add the guard's capabilities to `run_stream`, which `run_stream_sync` also calls."""
     states, changes = _prepare(call)
     if recovering := [state for state in states if state.run.recovers]:
         given = changes.get("capabilities") or call.kwargs["capabilities"]
@@ -58,7 +58,10 @@ def start_stream(call: PatchedCall) -> Any:
 
 
 def name_and_start(call: PatchedCall) -> Any:
-    """For a method whose body runs at once, with this wrapper between it and its caller."""
+    """Like `start`, but name the agent first, for a method whose body runs at once.
+
+    This wrapper hides the method's caller, whose variable would give an unnamed agent its name.
+    """
     _name_after_callers_variable(call)
     return start(call)
 
@@ -87,7 +90,7 @@ def _prepare(call: PatchedCall) -> tuple[list[PydanticRunState], dict[str, Any]]
     agent, given = unwrap(call.instance), list(call.kwargs.get("capabilities") or ())
     ours = [item.state for item in given if isinstance(item, GuardCapability)]
     if ours and all(state.target is agent and not state.used for state in ours):
-        return ours, {}  # the method that called this one has added them
+        return ours, {}  # an outer run method has already added the capabilities
     states = states_for(agent, call)
     if not (ours or states):
         return [], {}
@@ -97,9 +100,10 @@ def _prepare(call: PatchedCall) -> tuple[list[PydanticRunState], dict[str, Any]]
 
 
 def _name_after_callers_variable(call: PatchedCall) -> None:
-    """Give an unnamed agent the name that it gets where no wrapper hides the method's caller.
+    """Name an unnamed agent after the caller's variable, as Pydantic AI does without the wrapper.
 
-    Pydantic AI then looks for the agent in `PatchedCall.proceed`, which has no variable for it.
+    Pydantic AI's own search then looks in `PatchedCall.proceed`, which has no variable for the
+    agent.
     """
     if call.instance.name is None and call.kwargs.get("infer_name", True):
         outermost = sys._getframe(1)
@@ -114,7 +118,11 @@ def _is_ours(module: object) -> bool:
 
 @asynccontextmanager
 async def _guarded(self: Any, states: list[PydanticRunState], block: Any) -> AsyncIterator[Any]:
-    """The agent must be called ``self``: Pydantic AI skips such a frame when it names an agent."""
+    """Keep each guard's run open around ``block``.
+
+    The agent's parameter must be named ``self``, so that Pydantic AI skips this frame when it looks
+    for a variable to name the agent after.
+    """
     ending = states[0].ending
     with ExitStack() as stack:
         stack.callback(ending.close_calls)
@@ -144,7 +152,7 @@ def _opened(state: PydanticRunState) -> Iterator[None]:
 
 
 def _outcome(state: PydanticRunState, error: BaseException) -> BaseException | None:
-    """Return what a run that ends with ``error`` means for its request."""
+    """Return the error, if any, to close the request with when a run ends with ``error``."""
     if state.run.stopped or isinstance(error, Violation):
         return error
     if state.caller is not None and state.caller.state.run.agents:

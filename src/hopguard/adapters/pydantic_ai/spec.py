@@ -2,7 +2,7 @@
 
 from hopguard.adapters import Adapter, Patch, made_by
 
-# A hook that the installed version doesn't have would simply never be called.
+# The hooks that the installed version must have. A missing hook would silently never be called.
 _HOOKS = (
     "after_model_request",
     "before_model_request",
@@ -26,7 +26,8 @@ _RUN_ARGUMENTS = (
     "message_history",
     "output_type",
 )
-# The wrapper of each method that ends in `iter`. It depends on when the method names its agent.
+# The wrapper for each method that calls `iter`. Which one depends on when the method names its
+# agent.
 _RUN_METHODS = {
     "run": ".runs:start",
     "run_stream": ".runs:start_stream",

@@ -33,13 +33,16 @@ def enrol(agent: Any, guard: Guard) -> None:
 
 
 def built(call: PatchedCall) -> None:
-    """Nobody lists a default guard's agents, and a hand-off may name one that has yet to run."""
+    """Record a new agent's name for the default guard.
+
+    The app never lists a default guard's agents, and a hand-off may name one that hasn't run yet.
+    """
     call.proceed()
     guards_of(call.instance)
 
 
 def guards_of(agent: Any, inherited: Sequence[Guard] = ()) -> list[Guard]:
-    """Return the guards that the agent's caller has and then its own, or else the default."""
+    """Return the caller's guards and then the agent's own, or else the default guard."""
     guards = list(dict.fromkeys([*inherited, *(known.guard for known in marks_of(agent))]))
     default = None if guards else ADAPTER.guard_for(agent)
     if default is not None and agent.name:

@@ -36,7 +36,7 @@ def their_span(attribute: str, value: str | None) -> trace.Span | None:
 
 @dataclasses.dataclass
 class GatedToolset(WrapperToolset[Any]):
-    """A toolset, since a tool hook would see the arguments before later hooks change them."""
+    """Gates each tool call. A tool hook would see the arguments before later hooks change them."""
 
     state: PydanticRunState
 
@@ -67,10 +67,11 @@ def refusal_as_result(state: PydanticRunState) -> Iterator[None]:
 
 
 def _schema(tool: ToolsetTool[Any], arguments: dict[str, Any]) -> Mapping[str, Any] | None:
-    """Return the schema, unless validation has given the arguments other names than it has.
+    """Return the tool's schema, or ``None`` if the validated arguments have different names.
 
-    That is so for an alias, and for a lone model, whose fields the schema lists as arguments.
-    Its defaults would then show a condition values that the tool doesn't get.
+    That happens with an alias, and with a lone model parameter, whose fields the schema lists as
+    arguments. The schema's defaults would then show a rule's condition values that the tool doesn't
+    get.
     """
     schema = tool.tool_def.parameters_json_schema
     typed = getattr(tool.args_validator, "title", "any") not in _UNTYPED
@@ -83,7 +84,7 @@ def _running(state: PydanticRunState, call: ToolRun, arguments: Any) -> Iterator
         try:
             yield
         except _CONTROL_FLOW as signal:
-            call.failed = not isinstance(signal, SkipToolExecution)  # which brings a result
+            call.failed = not isinstance(signal, SkipToolExecution)  # a skip comes with a result
             call.paused |= isinstance(signal, ApprovalRequired)
             call.end()  # its span shows no error
             raise
@@ -97,7 +98,7 @@ async def process_output(
     *,
     partial: bool,
 ) -> Any:
-    """An output function is a tool, unless its name says that it hands off to an agent."""
+    """Run an output function, gated as a tool unless its name says it hands off to an agent."""
     name = _function_name(state, context) if context.has_function else None
     if name is None or receivers([name], state.run.guard):
         if name is not None:
@@ -106,13 +107,14 @@ async def process_output(
             return await handler(output)
     span = their_span("gen_ai.tool.call.id", getattr(context.tool_call, "tool_call_id", None))
     call = await state.agent.acall_tool(name, _arguments(context, output), span=span)
-    call.paused = partial  # a stream calls it again with each chunk, and then with the whole
+    # A stream calls the function again for each chunk, and then with the whole output.
+    call.paused = partial
     with _running(state, call, output):
         return await handler(output)
 
 
 async def run_choice(choice: PatchedCall, frames: GuardFrames) -> Any:
-    """A `Choice` whose value is a function is an output function, also known by its key."""
+    """Gate a `Choice`'s function as an output function. Rules may also name it by its key."""
     action = choice["action"]
     function = action.func if isinstance(action, functools.partial) else action
     with ExitStack() as calls:
@@ -127,7 +129,7 @@ async def run_choice(choice: PatchedCall, frames: GuardFrames) -> Any:
 
 
 def _bound_arguments(action: Callable[[], Any]) -> dict[str, Any]:
-    """An action is called with no arguments, so it has only its defaults and a partial's."""
+    """Return an action's defaults and `partial` arguments. It is called with no others."""
     partial = functools.partial(action)  # a partial of a partial is flat
     try:
         bound = inspect.signature(partial.func).bind(*partial.args, **partial.keywords)
@@ -141,7 +143,8 @@ def _function_name(state: PydanticRunState, context: OutputContext) -> str | Non
     if context.tool_def and not context.tool_def.name.startswith("final_result"):
         return context.tool_def.name
     if context.function_name is None and context.object_def is not None:
-        # A union under NativeOutput or PromptedOutput: no hook is told which one was picked.
+        # With a union under NativeOutput or PromptedOutput, no hook is told which member was
+        # picked.
         for option in context.object_def.json_schema["properties"]["result"]["anyOf"]:
             _refuse_if_restricted(state, option["properties"]["kind"]["const"])
     return context.function_name
@@ -158,7 +161,7 @@ def _refuse_if_restricted(state: PydanticRunState, name: str) -> None:
 
 
 def _arguments(context: OutputContext, output: Any) -> Any:
-    """Name an output function's validated arguments. Hooks get a lone one without its name."""
+    """Return an output function's arguments by name. Hooks get a lone argument with no name."""
     if isinstance(output, BaseModel) or dataclasses.is_dataclass(output):
         return dict(output) if isinstance(output, BaseModel) else vars(output)
     names = list(context.object_def.json_schema.get("properties", ())) if context.object_def else []
