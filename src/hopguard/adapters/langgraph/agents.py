@@ -1,7 +1,7 @@
-"""Follows control through graphs and nodes, and starts an agent wherever it reaches one.
+"""Follows control through graphs and nodes, and starts an agent wherever control reaches one.
 
-A node shows itself to be an agent only by calling a model. So each node is handed the agents
-that control came from, and either takes over from them or passes them on.
+An undeclared node is known to be an agent only once it calls a model. So each node is given the
+agents that control came from, and either takes over from them or passes them to the next node.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from hopguard.adapters.langgraph.sync import now
 
 
 class LangGraphFrame(NamedTuple):
-    """Code that runs in a node, and perhaps in one of its tools."""
+    """Says which node the running code is in, and which of that node's tools, if any."""
 
     node: NodeRun
     tool: ToolRun | None = None
@@ -39,7 +39,7 @@ class ModelRead(NamedTuple):
 
     given: list[Any]
     seen: list[Any]
-    chained: bool  # its model continues a response that the provider keeps
+    chained: bool  # the model continues a response that the provider has stored
 
 
 class GraphRun:
@@ -57,20 +57,21 @@ class GraphRun:
         self.host = host = frame.node if frame else None
         self.prebuilt = shape.is_prebuilt_agent(graph)
         self.path: Path = host.path if host else ()
-        self.prefix = host.name if host else ""  # of its nodes' names
+        self.prefix = host.name if host else ""  # goes before the names of this graph's nodes
         self.under: AgentRun | ToolRun | None = None
         self.said: Any = None
-        self.caller: GraphAgent | None = None  # the agent that it runs under
-        self.owner: GraphAgent | None = None  # the declared agent that its other nodes are part of
-        self.member: GraphAgent | None = None  # the agent that the whole graph is
+        self.caller: GraphAgent | None = None  # the agent that this graph runs under
+        # The declared agent that this graph's undeclared nodes belong to.
+        self.owner: GraphAgent | None = None
+        self.member: GraphAgent | None = None  # set if the whole graph is one prebuilt agent
         self.started: list[GraphAgent] = []
         self.last: Trails = {}
         self.exits: Trails = {}
         self.pending: dict[Hashable, list[tuple[int, str, Trails]]] = {}
         self.steps = Steps()
-        self.given: list[Any] = []  # the messages in a subgraph's input, as they came
+        self.given: list[Any] = []  # a subgraph's input messages, as it received them
         self.in_tool = frame is not None and frame.tool is not None
-        self.inline = False  # control flows in from its host, and back out
+        self.inline = False  # whether control passes from the host node into this graph, and back
         if frame is not None and frame.tool is not None:
             self.path += (frame.tool_name,)
             self.prefix = (graph and shape.own_name(graph)) or frame.tool_name
@@ -99,7 +100,7 @@ class GraphRun:
 
     def finish(self, error: BaseException | None) -> None:
         if self.inline and self.host is not None:
-            # How an agent found its way out of a subgraph is no choice of a receiver.
+            # An agent that started inside the subgraph didn't choose a receiver by leaving it.
             left = (self.exits or self.last).items()
             self.host.passed({member: chosen and member in self.entry for member, chosen in left})
         elif self.host is not None:
@@ -116,7 +117,10 @@ class GraphRun:
         self.pending.setdefault(key, []).append((step, target, trails))
 
     def arrivals(self, key: Hashable, step: int, *, one: bool) -> Trails | None:
-        """Take what earlier steps sent to a node. ``one`` is for a `Send`, which is one task."""
+        """Remove and return the agents that earlier steps sent to a node.
+
+        With ``one``, take only the first arrival, since each `Send` starts a task of its own.
+        """
         sent = self.pending.get(key, [])
         due: list[Trails] = []
         while sent and sent[0][0] < step and not (one and due):
@@ -126,9 +130,10 @@ class GraphRun:
         return merge(due) if due else None
 
     async def reseat(self, path: Path, blocking: bool) -> Trails | None:
-        """After a pause, put back in control the agent that was so at ``path``."""
+        """After a pause, give control back to the agent that had it at ``path``."""
         state = self.state
-        # Several `Send` tasks may wait at one node, but a @task that is called again is new.
+        # A node keeps its seat, since several `Send` tasks may wait there. A @task uses its seat
+        # up, since a second call of that @task is new work.
         seat = state.seats.pop(path, None) if self.graph is None else state.seats.get(path)
         if seat is None:
             return None
@@ -159,7 +164,7 @@ class GraphRun:
             elif ask is not None:
                 sender.asks.remove(ask)
                 _hand_off(sender, name, ask.arguments)
-            elif not fixed and sender.agent.name == name:  # a namesake elsewhere in the graph
+            elif not fixed and sender.agent.name == name:  # another agent with the same name
                 _hand_off(sender, name, {})
             task = sender.said[0] if sender.said else ""
             how = {"after": sender.agent, "fixed": fixed, "task": task, "said": sender.said}
@@ -170,7 +175,7 @@ class GraphRun:
         return member
 
     def reachable(self) -> list[str]:
-        """The nodes of this graph and of those around it."""
+        """Return the names of the nodes in this graph and in the graphs that contain it."""
         own = [] if self.prebuilt or self.graph is None else shape.node_names(self.graph)
         return [*own, *(self.host.level.reachable() if self.host else ())]
 
@@ -192,10 +197,13 @@ class NodeRun:
         self.declared: bool = False
         self.has_passed = False
         self.given: list[Any] = []  # the messages in its input
-        self.work: list[SubgraphWork] = []  # of the subgraphs that it has run
+        self.work: list[SubgraphWork] = []  # the messages of the subgraphs that this node has run
 
     async def begin(self, blocking: bool) -> None:
-        """Start a node that the guard knows by name at once: it may call no model that we see."""
+        """Start the node's agent now, if the guard knows its name.
+
+        Such a node may never call a model that the guard can see.
+        """
         level, knows = self.level, self.state.run.knows
         if level.prebuilt or shape.is_plumbing(level.graph, self.label):
             return
@@ -208,7 +216,7 @@ class NodeRun:
                 self.member = await level.seat(name, self.path, self.trails, blocking)
 
     def reader(self) -> GraphAgent | None:
-        """Return the agent whose model this node calls. Middleware's own calls have none."""
+        """Return the agent whose model this node calls, or ``None`` for middleware's own calls."""
         level = self.level
         if level.prebuilt and not shape.is_model_node(level.graph, self.label):
             return None
@@ -217,7 +225,7 @@ class NodeRun:
         return member
 
     def actor(self) -> GraphAgent:
-        """Return the agent that answers for what this node does: itself, or the last before it."""
+        """Return the agent responsible for this node's actions: its own, or the last one to run."""
         with self.state.lock:
             found = self._known_actor()
             if found is None:
@@ -226,22 +234,26 @@ class NodeRun:
             return found
 
     def is_stranded(self) -> bool:
-        """Whether its run has closed, with no agent to answer for work that it left running."""
+        """Whether the run has closed, and no agent is responsible for this node's leftover work."""
         return not self.state.open and self._known_actor() is None
 
     def onward(self) -> Trails:
-        """Where control comes from for what this node calls. Its code picks each next one."""
+        """Return the senders for the next subgraph or @task that this node calls.
+
+        Each call after the first counts as a choice, because the node's code picked it.
+        """
         return dict.fromkeys(self.trails, True) if self.has_passed else self.trails
 
     def passed(self, trails: Trails) -> None:
         self.trails, self.has_passed = trails, True
 
     def reports_back(self, target: str) -> bool:
-        """Whether its code ran a worker for the agent at ``target``, which it now goes back to."""
+        """Whether this node's code ran a worker for the agent at ``target``, and returns there."""
         graph, place = self.level.graph, (*self.level.path, target)
         if self.member or not self.has_passed or shape.is_subgraph(graph, self.label):
             return False
-        # Two nodes that each call an agent in this way are peers, and neither is the supervisor.
+        # If ``target`` is also a function that calls an agent, the two nodes are peers, and
+        # ``target`` is not a supervisor.
         whole = shape.is_subgraph(graph, target)
         return any((m.home[: len(place)] if whole else m.home) == place for m in self.came_from)
 
@@ -264,13 +276,13 @@ class NodeRun:
             return self.member
 
 
-# Between its nodes, a graph's own code stands in the `GraphRun`.
+# While a graph is between nodes, the current place is its `GraphRun`.
 Place = GraphRun | LangGraphFrame
 FRAMES = Frames[Place](ADAPTER)
 
 
 def merge(arrivals: Iterable[Trails]) -> Trails:
-    """Join branches. Of several runs of one agent, the one that has come furthest goes on."""
+    """Join branches. If an agent ran on several, keep its furthest run and end the others."""
     best: dict[Path, tuple[GraphAgent, bool]] = {}
     for trails in arrivals:
         for member, chosen in trails.items():

@@ -1,4 +1,7 @@
-"""``CachePolicy`` keys a result by a node's input, which lacks what the guard adds to prompts."""
+"""Adds a suffix to ``CachePolicy`` keys, so that no user gets a result made from another's words.
+
+LangGraph makes the key from a node's input, which lacks what the guard adds to prompts.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from hopguard.adapters.langgraph.state import LangGraphRunState
 
 
 class _ScopedCache:
-    """One run's view of the app's cache. It also finds what was stored for this very request."""
+    """One run's view of the app's cache. Lookups also try each key with the request's suffixes."""
 
     def __init__(self, cache: Any, run: Run) -> None:
         self._cache = cache
@@ -44,18 +47,19 @@ def look_up(call: PatchedCall, here: Place) -> Any:
 
 @contextmanager
 def keyed(state: LangGraphRunState, task: Any) -> Iterator[None]:
-    """Run a task in the block, and then give it the key under which its result may be stored."""
+    """Wrap a task's run, and then set the cache key under which its result may be stored."""
     run, key = state.run, task.cache_key
     if key is None or run.guard.mode != "enforce":
         yield
         return
     scope, edits = run.cache_scope(), run.edits()
-    if state.resumed:  # a part of it may have been made from the user's words before the pause
+    if state.resumed:  # the result may depend on the user's words from before the pause
         scope.hit(scope.to_read()[0])
     try:
         yield
     finally:
-        # A hit would skip the app's redactor, and later agents would get the words as they came.
+        # Don't cache a task that edited the user's words. A hit would skip the app's redactor, and
+        # later agents would get the unedited words.
         key = key._replace(key=key.key + scope.to_write()) if run.edits() == edits else None
         object.__setattr__(task, "cache_key", key)
 

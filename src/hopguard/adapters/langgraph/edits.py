@@ -1,6 +1,7 @@
-"""The app's edits of the user's words, noted in the thread, whose inputs are stored as they came.
+"""Saves the app's edits of the user's words in the thread, which stores its inputs unedited.
 
-A note is a checkpoint's pending write for a task that doesn't exist, so no state ever shows it.
+Each note of edits is saved as a checkpoint's pending write for a task that doesn't exist, so it
+never shows in the graph's state.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ _CHANNEL = "__hopguard_edits__"
 
 
 class ThreadEdits:
-    """Holds each edited text, by a hash of the one that it replaced."""
+    """Holds each edited text, keyed by a hash of the original text."""
 
     def __init__(self, known: Mapping[str, str] | None = None) -> None:
         self.known = dict(known or {})
@@ -30,7 +31,7 @@ class ThreadEdits:
             self.known.update(notes[task])
 
     def add(self, edits: Mapping[str, str]) -> dict[str, str]:
-        """Returns those that are new."""
+        """Record ``edits``, and return the new ones, keyed by hash."""
         new = {_digest(was): text for was, text in edits.items() if self(was) != text}
         self.known.update(new)
         return new

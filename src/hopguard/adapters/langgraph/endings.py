@@ -1,10 +1,11 @@
 """Ends a stopped graph between two steps, so that no finished work is lost.
 
 An exception in a node would drop all that its step has done. So a stopped node ends quietly, and
-the graph takes one closing step of ours in place of its next. That step repairs the messages, and
-in the outermost graph it adds the last answer. Without an answer, the graph then raises the stop.
+the guard replaces the graph's next step with a *closing step*. That step repairs the messages, and
+in the outermost graph it adds the last answer. If there is no answer, the graph then raises the
+violation.
 
-A stop that has neither a thread to repair nor an answer to give is simply raised.
+If there is no thread to repair and no answer to give, the violation is raised at once.
 """
 
 from __future__ import annotations
@@ -29,7 +30,10 @@ from hopguard.adapters.langgraph.state import SubgraphWork
 
 
 def tick(call: PatchedCall, here: Place) -> Any:
-    """LangGraph is about to pick a graph's next tasks. False means that there are none."""
+    """Let LangGraph pick a graph's next tasks, or give a stopped graph its closing step.
+
+    Like LangGraph's own ``tick``, this returns False when no tasks are left.
+    """
     if not isinstance(here, GraphRun):
         return call.proceed()
     steps, loop = here.steps, call.instance
@@ -52,7 +56,7 @@ def tick(call: PatchedCall, here: Place) -> Any:
 
 
 def end_step(call: PatchedCall, here: Place) -> Any:
-    """A pause or a transfer beside the node that was stopped must not skip the closing step."""
+    """In a stopped graph, drop a parallel node's pause or transfer, so the closing step runs."""
     try:
         return call.proceed()
     except GraphBubbleUp:
@@ -63,7 +67,10 @@ def end_step(call: PatchedCall, here: Place) -> Any:
 
 @contextmanager
 def ending_quietly(level: GraphRun, task: Any) -> Iterator[list[NodeRun]]:
-    """Run a task in the block, which adds the task's node to the list once it has one."""
+    """Wrap a task's run, and swallow its error if the graph is to take a closing step.
+
+    The caller appends the task's node to the yielded list, once that node exists.
+    """
     steps, run = level.steps, level.state.run
     steps.task, nodes = task, list[NodeRun]()
     try:
@@ -71,12 +78,12 @@ def ending_quietly(level: GraphRun, task: Any) -> Iterator[list[NodeRun]]:
     except Exception as error:
         violation = violation_in(error)
         if level.host is None and violation and violation.outcome == "corrected":
-            run.last_answer(error)  # no model was told of it, so it becomes a stop
+            run.last_answer(error)  # no model saw the correction, so it stops the request
         if _stop_to_close(level) is None:
             raise
         if not task.writes:
             steps.work += [work for node in nodes for work in node.work]
-            # Or the stream would show an update of None.
+            # Hide the task, or the stream would show an update of None.
             task.config["tags"] = [*task.config.get("tags", ()), TAG_HIDDEN]
     finally:
         if _stop_to_close(level) is not None:
@@ -98,7 +105,7 @@ async def aclose(level: GraphRun) -> None:
 
 
 def _stop_to_close(level: GraphRun) -> Violation | None:
-    """Return the stop, if this graph is to take a closing step for it."""
+    """Return the violation that stopped the request, if this graph needs a closing step."""
     state = level.state
     return state.run.stopped if state.closes_steps() and _conversations(level) else None
 
@@ -109,13 +116,13 @@ def _conversations(level: GraphRun) -> dict[str, list[Any]]:
 
 
 def _show_host(level: GraphRun) -> None:
-    """Leave a subgraph's messages with the node that runs it, which may never return them."""
+    """Save a subgraph's messages on its host node, which may be stopped before it returns them."""
     if level.host is not None and level.given and (held := _conversations(level).get(history.KEY)):
         level.host.work.append(SubgraphWork(level.given, held))
 
 
 def _closing_task(level: GraphRun) -> Any:
-    """Streams show it under the name of the node that a front end expects the answer from."""
+    """Build the closing task, named after the node that a front end expects the answer from."""
     steps, graph, last = level.steps, level.graph, level.steps.task
     outermost = level.host is None and history.KEY in _conversations(level)
     text = level.state.run.last_answer() if outermost else None
@@ -137,7 +144,7 @@ def _closing_task(level: GraphRun) -> Any:
         proc=answers.node_saying(text or ""),
         writes=deque(),
         config=config,
-        triggers=tuple(graph.trigger_to_nodes),  # it uses up whatever would start another node
+        triggers=tuple(graph.trigger_to_nodes),  # consume every trigger, so that no node follows
         cache_key=None,
     )
 
@@ -154,7 +161,10 @@ def _write(level: GraphRun, answer: dict[str, list[Any]]) -> None:
 
 
 def _result(level: GraphRun, call_id: str, tool: str | None) -> ToolMessage:
-    """A call may have finished in a node that was stopped before it could return the result."""
+    """Return a tool call's real result if there is one, or else an error result.
+
+    The call may have finished in a node that was stopped before it could return the result.
+    """
     for member in level.started:
         if call_id in member.results:
             return member.results[call_id]

@@ -36,7 +36,7 @@ def error_result(call_id: str, name: str | None, text: str) -> ToolMessage:
 
 
 def open_calls(held: list[Any]) -> list[tuple[str, str | None]]:
-    """Return the ID and the tool of each call at the end of the list that has no result."""
+    """Return the ID and tool name of each unanswered tool call at the end of the list."""
     answered = set()
     for item in reversed(held):
         for message in words.messages_in([item], None):
@@ -55,7 +55,8 @@ def missing_from(
 ) -> list[Any]:
     """Return what to append: each subgraph's own messages, and a ``result`` for each open call.
 
-    A subgraph that was given none of these messages worked in private, and that stays so.
+    A subgraph that was given none of the ``held`` messages worked in private, so its messages are
+    left out.
     """
     whole, known = [*held], set(map(_identity, held))
     for given, ended_with in work:
@@ -72,7 +73,7 @@ def missing_from(
 
 
 def appending(channel: Any, held: list[Any], messages: list[Any]) -> list[Any]:
-    """Return the write that adds ``messages``, in the form in which the app keeps its own."""
+    """Return the write that appends ``messages``, as dicts if the app stores replies as dicts."""
     if any(isinstance(item, dict) and item.get("role") == "assistant" for item in held):
         messages = list(convert_to_openai_messages(messages))
     return [*held, *messages] if is_plain(channel) else messages
@@ -84,7 +85,7 @@ def is_plain(channel: Any) -> bool:
 
 
 def _added(given: list[Any], ended_with: list[Any]) -> list[BaseMessage]:
-    """What models and tools said after the input. A summary may have replaced all of that."""
+    """Return what models and tools said after the input, which a summary may have replaced."""
     inputs = words.messages_in(given, None)
     ids, unnamed = {message.id for message in inputs}, [m for m in inputs if m.id is None]
     added: list[BaseMessage] = []

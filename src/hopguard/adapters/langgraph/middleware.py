@@ -1,7 +1,7 @@
-"""Goes around a prebuilt agent's own hooks, so that no restored word slips past a redactor.
+"""Wraps a prebuilt agent's hooks, so that a redactor also sees the words that the guard restores.
 
-LangChain builds them into the compiled graph. So a node runs a copy of its function, and the graph
-itself never changes.
+LangChain builds the hooks into the compiled graph. To leave that graph unchanged, each such node
+runs a wrapped copy of its function.
 """
 
 from __future__ import annotations
@@ -28,12 +28,15 @@ _CHAINS = ("wrap_model_call_handler", "awrap_model_call_handler")
 
 
 def screen(agent: AgentRun, graph: Any) -> None:
-    """Apply each ``PIIMiddleware``'s rule. Older ones read only the last user message."""
+    """Pass the user's words through the rule of each ``PIIMiddleware`` in the graph.
+
+    Older releases of that middleware read only the last user message.
+    """
     module = sys.modules.get(f"{_STOCK}pii")
     for name in graph.nodes if module else ():
         owner: Any = getattr(shape.function_of(graph, name), "__self__", None)
         if module and isinstance(owner, module.PIIMiddleware) and name.endswith(".before_model"):
-            if owner.strategy == "block":  # words that only the guard brings must not stop a run
+            if owner.strategy == "block":  # restored words must not make the middleware stop a run
                 owner = copy.copy(owner)
                 owner.strategy = "redact"
             if owner.apply_to_input:
@@ -45,7 +48,7 @@ def _redacted(middleware: Any, text: str) -> str:
 
 
 def watched(node: NodeRun, task: Any) -> Any:
-    """Return the task to run: a copy, if the node runs hooks on what the agent's model reads."""
+    """Return ``task``, or a wrapped copy if its node runs hooks that may edit the model's input."""
     graph, member = node.level.graph, node.level.member
     if member is None:
         return task
@@ -67,9 +70,14 @@ def watched(node: NodeRun, task: Any) -> Any:
 
 
 def _is_stock(function: Function) -> bool:
-    """Of LangChain's own, only ``PIIMiddleware`` redacts, and a summariser stores what it reads."""
+    """Whether a hook is LangChain's built-in middleware, which is not shown the restored words.
+
+    Of those, only ``PIIMiddleware`` redacts, and `screen` covers it. A summariser would store the
+    words that it was shown.
+    """
     module = getattr(function, "__module__", None) or ""
-    return module.startswith(_STOCK) and module != f"{_STOCK}types"  # which has the decorators
+    # The `types` module has the decorators, which wrap the app's own hooks.
+    return module.startswith(_STOCK) and module != f"{_STOCK}types"
 
 
 def _around_hook(agent: AgentRun, hook: Function) -> Function:
@@ -86,7 +94,10 @@ async def _later(finish: Function, update: Any) -> Any:
 
 
 def _around_chain(node: NodeRun, agent: AgentRun, function: Any) -> Function:
-    """Only the closure of the model node's function holds the ``wrap_model_call`` chain."""
+    """Copy the model node's function, with its ``wrap_model_call`` chain wrapped.
+
+    The chain can be reached only through that function's closure.
+    """
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     name = next((name for name in _CHAINS if name in cells), None)
     if name is None:

@@ -29,9 +29,9 @@ class _ChatModelCall:
         self._options = providers.options_of(call.instance, call.kwargs)
         self._chained = providers.continues_responses(call.instance)
         self._changes: dict[str, Any] = {}
-        self._sent: list[Any] | None = None  # all that the provider will keep, if it keeps any
+        self._sent: list[Any] | None = None  # the history that the provider will store, if any
         self._reading = frame.in_model
-        self._is_inner = False  # the call that it is made in reports the reply
+        self._is_inner = False  # if true, an enclosing model call reports the reply
 
     @classmethod
     def of(cls, call: PatchedCall, frame: Place) -> _ChatModelCall | None:
@@ -59,7 +59,7 @@ class _ChatModelCall:
         return {"messages": [*map(self._read, self._call["messages"])], **self._changes}
 
     def with_input(self) -> dict[str, Any]:
-        # Private, but the only way to get the very messages that the model would make of it.
+        # `_convert_input` is private, but nothing else gives the exact messages the model reads.
         given = self._call["input"]
         messages = self._call.instance._convert_input(given).to_messages()
         seen = self._read(messages)
@@ -67,7 +67,8 @@ class _ChatModelCall:
 
     def _read(self, messages: list[Any]) -> list[Any]:
         node, agent, tools = self._node, self._member.agent, providers.offered(self._options)
-        # `stream` may call `generate`, and one model another, with what was just reported.
+        # Don't report the same messages twice: `stream` may call `generate`, and one model may call
+        # another.
         outer = self._frame.in_model
         if outer is not None and messages == outer.seen:
             self._is_inner = True
@@ -85,7 +86,11 @@ class _ChatModelCall:
         return seen
 
     def _continue(self, messages: list[Any], tools: providers.Offered) -> list[Any]:
-        """The provider carries on all but ``instructions``, so there constraints never pile up."""
+        """Return the messages to send to a model that continues a response stored at its provider.
+
+        The provider carries everything over to the next call except ``instructions``. So the
+        constraints go there, where copies of them can't pile up.
+        """
         count = providers.count_kept(messages)
         kept = head = messages[:count]
         if head and (sent := self._node.state.sent.get(providers.response_id(head[-1]) or "")):
@@ -116,7 +121,7 @@ class _ChatModelCall:
 
     @contextmanager
     def hearing(self, chunks: list[Any]) -> Iterator[None]:
-        """Take ``chunks`` for the reply, once the stream that fills them has ended."""
+        """Report ``chunks`` as the model's reply, once the stream that fills the list has ended."""
         yield
         if chunks:
             whole = not isinstance(chunks[0], AIMessageChunk)
@@ -168,7 +173,7 @@ def _listen(follow: Any, call: PatchedCall, here: Place) -> Any:
 
 
 def stream_events(call: PatchedCall, here: Place) -> Any:
-    """The other versions go through `astream`."""
+    """Guard a model's v3 event stream. The other versions go through `astream`."""
     if call["version"] != "v3" or (asked := _ChatModelCall.of(call, here)) is None:
         return call.proceed()
     config = merge_configs(ensure_config(call["config"]), {"callbacks": [_ReplyListener(asked)]})

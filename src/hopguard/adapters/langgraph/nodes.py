@@ -43,7 +43,7 @@ async def arun_node(call: PatchedCall, here: Place) -> Any:
 
 
 def _level_of(here: Place) -> GraphRun:
-    """A @task runs like a subgraph of the code that calls it."""
+    """Return the graph run for a task. A @task gets its own, like a subgraph of its caller."""
     if isinstance(here, LangGraphFrame):
         return GraphRun(here.node.state, None, here, here.node.level.task)
     return here
@@ -55,15 +55,17 @@ async def _arrive(level: GraphRun, task: Any, blocking: bool) -> NodeRun:
         sent = _SENT in task.triggers
         key = (task.name, id(task.input)) if sent else task.name
         trails = level.arrivals(key, _step(task), one=sent)
-    if not (task.name == START and level.state.closes_steps()):  # it only stores the input
+    if not (task.name == START and level.state.closes_steps()):  # START only stores the input
         level.state.run.check()
-    # The state gives each message an ID, by which a later node's input shows the app's edit of it.
+    # Show the guard the messages now that the state has given them IDs. By those IDs it recognises
+    # a message that the app has edited in a later node's input.
     given = [] if level.graph is None else words.messages_in(task.input, level.state.prompt)
     if said := [message for message in given if message.type not in ("ai", "tool")]:
         level.state.run.notice(said, MESSAGES)
     if trails is None and not level.prebuilt:
         trails = await level.reseat((*level.path, task.name), blocking)
-    # Nothing is sent to a graph's first node, an error handler, or the node after a cached one.
+    # A graph's first node, an error handler and the node after a cached one have no recorded
+    # arrival. They follow the agents that were last in control.
     node = NodeRun(level, task.name, level.last if trails is None else trails)
     node.given = given
     await node.begin(blocking)
@@ -99,7 +101,10 @@ def _running(node: NodeRun, task: Any) -> Iterator[None]:
 
 
 def _tell_model(node: NodeRun, task: Any) -> None:
-    """Under ``return_direct``, a correction meant for the model would be the agent's answer."""
+    """Send a prebuilt agent back to its model if a corrected tool call would end its turn.
+
+    Otherwise, under ``return_direct``, the correction would become the agent's answer.
+    """
     graph, corrected = node.level.graph, node.member and node.member.corrected
     if corrected and node.label == "tools" and not any(_targets(graph, task)):
         task.writes.append((f"{_GOTO}{shape.start_of_turn(graph)}", None))
@@ -122,7 +127,7 @@ def _route(node: NodeRun, task: Any) -> None:
     if not targets:
         level.exits.update(trails)
         if level.host is None and node.member is not None:
-            node.member.agent.end()  # other branches may go on for long
+            node.member.agent.end()  # end it now, since other branches may run much longer
 
 
 def _targets(graph: Any, task: Any) -> Iterator[tuple[Hashable, str]]:

@@ -16,7 +16,7 @@ _FIELDS = ("mcp_servers", "web_search_options", "search_parameters", "extra_body
 
 
 def options_of(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Join the model's own options and one call's, the stronger over the weaker."""
+    """Merge a model's options with one call's. The call's win, and ``extra_body`` beats both."""
     options = {name: getattr(model, name, None) for name in _FIELDS}
     options |= {**_mapping(getattr(model, "model_kwargs", None)), **given}
     return options | _mapping(options["extra_body"])
@@ -33,7 +33,7 @@ def offered(options: Mapping[str, Any]) -> Offered:
             yield from map(HostedTool, allowed)
         else:
             yield HostedTool(str(server.get("name") or "mcp"), ("mcp", "mcp_servers"))
-    if options["web_search_options"] is not None:  # an empty one switches it on
+    if options["web_search_options"] is not None:  # even an empty dict switches the search on
         yield HostedTool("web_search", ("web_search_options",))
     search = options["search_parameters"]  # xAI's
     if search is not None and _mapping(search).get("mode") != "off":
@@ -41,7 +41,7 @@ def offered(options: Mapping[str, Any]) -> Offered:
 
 
 def continues_responses(model: Any) -> bool:
-    """Whether it is a ``ChatOpenAI`` that sends only what follows the last response."""
+    """Whether ``model`` is a ``ChatOpenAI`` that sends only what follows the last response."""
     chained = getattr(model, "use_previous_response_id", None) is True
     return chained and getattr(model, "use_responses_api", None) is not False
 
@@ -52,12 +52,15 @@ def response_id(message: Any) -> str | None:
 
 
 def count_kept(messages: Sequence[Any]) -> int:
-    """Return how many messages such a model leaves out."""
+    """Return how many leading messages the provider already holds, if `continues_responses`."""
     return max((i + 1 for i, message in enumerate(messages) if response_id(message)), default=0)
 
 
 def _listed(tools: Any) -> Offered:
-    """Leave out what LangChain makes a function of: a tool, a callable or a JSON Schema."""
+    """Yield the tools that may be hosted.
+
+    Skip a LangChain tool, a callable or a JSON Schema, since LangChain sends each as a function.
+    """
     for tool in [tools] if isinstance(tools, (str, Mapping, BaseModel)) else tools or ():
         if isinstance(tool, Mapping):
             if tool.get("type") != "object":

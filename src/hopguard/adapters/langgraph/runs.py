@@ -53,7 +53,11 @@ def attach(app: Any, guard: Guard, *, prompt: str | None = None) -> Any:
 
 
 def _prompt_of(graph: Any) -> str | None:
-    """A default guard may serve several graphs, and each takes the first key that it has."""
+    """Return the state's key for the user's words in this graph.
+
+    A default guard may serve several graphs and list several keys. Each graph uses the first listed
+    key that it has.
+    """
     if marks := marks_of(graph):
         return cast("str | None", marks[0].state)
     keys = ADAPTER.default_options.get("prompt") or []
@@ -101,7 +105,8 @@ def _start(call: PatchedCall, *, blocking: bool) -> Any:
             if state.outlives_stop and not level.in_tool and isinstance(given, list):
                 level.given = [*given]
             return _follow(call, blocking, GraphStream(level))
-        # In a decorated agent or a request of its own, which knows better where this belongs.
+        # The graph was called inside a decorated agent or a nested request. Start a new run under
+        # the same guard, so that this agent or request decides where the run belongs.
         inherited = state.run.guard
     if (guard := ADAPTER.guard_for(graph, inherited)) is not None:
         return _OutermostGraphCall(call, guard, blocking).start()
@@ -112,7 +117,7 @@ def _start(call: PatchedCall, *, blocking: bool) -> Any:
 
 
 def _follow(call: PatchedCall, blocking: bool, block: GraphStream) -> Any:
-    """The graph's tasks find the block's level, and the stream's reader doesn't."""
+    """Relay the stream, so that the graph's tasks are in ``block.level`` and its reader is not."""
     follow: Any = relay if blocking else arelay
     step = partial(FRAMES.at, block.level)
     return follow(call.proceed, step=step, whole=block, each=block.before_chunk)
@@ -141,7 +146,7 @@ class _OutermostGraphCall:
         self._resumed = await self._thread.resumed(self._call["input"], False)
 
     async def __aexit__(self, *_: object) -> None:
-        """The run closes with its own stream."""
+        """Do nothing: the run closes when its stream ends."""
 
     def _stream(self) -> Any:
         call, thread, resumed = self._call, self._thread, self._resumed

@@ -43,7 +43,7 @@ def is_prebuilt_agent(graph: Any) -> bool:
 
 
 def start_of_turn(graph: Any) -> str | None:
-    """The node with which a prebuilt agent begins each call of its model."""
+    """Return the node that a prebuilt agent runs first on the way to each model call."""
     hooks = (n for n in graph.nodes if is_input_hook(n) and not n.endswith(".before_agent"))
     return next(hooks, model_node(graph))
 
@@ -57,7 +57,7 @@ def answers_in_messages(graph: Any) -> bool:
     keys = graph.output_channels
     if isinstance(keys, str) or "messages" not in keys:
         return False
-    if is_model_node(graph, "model"):  # it has the key `structured_response` in any case
+    if is_model_node(graph, "model"):  # its state always has `structured_response`
         return inspect.getclosurevars(function_of(graph, "model")).nonlocals.get(_FORMAT) is None
     return "structured_response" not in keys
 
@@ -67,7 +67,10 @@ def is_subgraph(graph: Any, node: str) -> bool:
 
 
 def subgraph_of(graph: Any, node: str) -> Any:
-    """The graph that a node is, or that its function calls and that has no other name."""
+    """Return the subgraph that a node is, or else one that the node's function calls.
+
+    A called graph counts only if it is unnamed or has the node's name.
+    """
     if is_subgraph(graph, node):
         return _body(graph, node)
     called = (inner for inner in graph.nodes[node].subgraphs if isinstance(inner, Pregel))
@@ -84,7 +87,7 @@ def first_node(graph: Any) -> str | None:
 
 
 def is_plumbing(graph: Any, node: str) -> bool:
-    """Whether a node is no agent, even if a glob in ``agents`` matches its name."""
+    """Whether a node is START or a ToolNode: never an agent, even if an ``agents`` glob matches."""
     return node == START or isinstance(_body(graph, node), ToolNode)
 
 
@@ -97,7 +100,10 @@ def is_static(graph: Any, source: str, target: str) -> bool:
 
 
 def is_return(graph: Any, source: str, target: str) -> bool:
-    """Whether a worker's only declared destination is a node that picks among several."""
+    """Whether ``source`` declares only ``target`` as a destination, and ``target`` has several.
+
+    That is the shape of a worker that returns to its supervisor.
+    """
     ends = _destinations(graph, source)
     return ends == {target} and len(_destinations(graph, target) - {END}) > 1
 

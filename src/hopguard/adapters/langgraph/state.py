@@ -28,22 +28,23 @@ class GraphAgent:
 
     agent: AgentRun
     home: Path
-    stand_in: bool = False  # a node that is an agent only because it acted before any other
+    stand_in: bool = False  # counts as an agent only because it acted before any agent ran
     said: tuple[str, list[tuple[str, Any]]] | None = None  # its text, and its tool calls
     asks: list[ToolTransfer] = dataclasses.field(default_factory=list)
     results: dict[str, ToolMessage] = dataclasses.field(default_factory=dict)  # by call ID
-    corrected: bool = False  # one of those results is a correction
+    corrected: bool = False  # whether any of `results` is a correction
 
     def heard(self, text: str, calls: list[tuple[str, Any]]) -> None:
         self.said, self.asks, self.results, self.corrected = (text, calls), [], {}, False
 
 
-# The agents that control comes from, and for each whether a choice was made on the way.
+# The agents that control comes from. An agent maps to True if the route from it involved a choice,
+# and to False if every step was fixed.
 Trails = dict[GraphAgent, bool]
 
 
 class AgentAtPause(NamedTuple):
-    """Who was in control at a paused node. It holds no text."""
+    """The agent that was in control at a paused node. This record holds no message text."""
 
     name: str
     home: Path
@@ -66,9 +67,11 @@ class SubgraphWork(NamedTuple):
 
 
 class BeforeTransfer(NamedTuple):
-    """What the keys that name a receiver, such as ``active_agent``, held before its transfer."""
+    """The values, before a transfer, of state keys that name a receiver, like ``active_agent``."""
 
-    latest: GraphAgent | None  # while it is the latest agent to start, the receiver has not
+    # The latest agent to start, at the time of the transfer. If it is still the latest, the
+    # receiver has not started.
+    latest: GraphAgent | None
     values: dict[str, Any]
 
 
@@ -76,12 +79,13 @@ class BeforeTransfer(NamedTuple):
 class Steps:
     """What one graph's run needs for a closing step."""
 
-    loop: Any = None  # LangGraph's own, which has the state
-    task: Any = None  # the latest to start
+    loop: Any = None  # LangGraph's step loop, which holds the state
+    task: Any = None  # the latest task to start
     speaker: str | None = None  # the latest node in which an agent ran
-    work: list[SubgraphWork] = dataclasses.field(default_factory=list)  # of stopped nodes
+    # The messages of the subgraphs that stopped nodes had run.
+    work: list[SubgraphWork] = dataclasses.field(default_factory=list)
     before_transfer: BeforeTransfer | None = None
-    closing: Any = None  # our own task
+    closing: Any = None  # the guard's closing task
     answered: bool = False
 
 
@@ -98,16 +102,17 @@ class LangGraphRunState:
         self.run = run
         self.prompt = prompt  # the state's key for the user's words, if the app named one
         self.resumed = resumed
-        self.stored = stored  # a checkpointer keeps its conversation
-        self.outlives_stop = stored or run.recovers  # its messages may be read after a refusal
-        self.homes: set[Path] = set()  # of the agents that have run
-        self.sent: dict[str, list[Any]] = {}  # what led to each response that a provider keeps
+        self.stored = stored  # whether a checkpointer stores the conversation
+        # Whether the run's messages may still be read after a refusal.
+        self.outlives_stop = stored or run.recovers
+        self.homes: set[Path] = set()  # the paths of the agents that have run
+        self.sent: dict[str, list[Any]] = {}  # by ID, the input of each provider-stored response
         self.lock = threading.RLock()
         self.open = True
         self.latest: GraphAgent | None = None
-        self.seats = seats  # from the pause that this run resumes
+        self.seats = seats  # who was in control where, at the pause that this run resumes
         self.reseated: dict[tuple[str, Path], GraphAgent] = {}
-        self.waiting: dict[Path, AgentAtPause] = {}  # for the next pause
+        self.waiting: dict[Path, AgentAtPause] = {}  # the seats to save at the next pause
         self.paused = False
 
     def wait_at(self, path: Path, trails: Trails) -> None:
@@ -116,12 +121,15 @@ class LangGraphRunState:
             self.waiting[path] = AgentAtPause(member.agent.name, member.home, chosen)
 
     def closes_steps(self) -> bool:
-        """Whether it is stopped, and has a thread to leave valid or a last answer to give."""
+        """Whether the run is stopped, and has a thread to repair or a last answer to give."""
         stop = self.run.stopped
         return stop is not None and self.open and (self.stored or stop.outcome == "fallback")
 
     def is_current(self) -> bool:
-        """False in a task that outlived the run, or under a request opened for other words."""
+        """Whether the calling code belongs to this run's request.
+
+        It is false in a task that outlived the run, and in a nested request with different text.
+        """
         if self.run.is_current():
             return True
         # A decorated agent that a node calls is outside the run, but serves the same request.

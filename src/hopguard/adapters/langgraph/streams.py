@@ -40,7 +40,7 @@ class GraphStream:
         self._finish(error)
 
     def before_chunk(self, _: Any) -> None:
-        """The reader is about to get a chunk."""
+        """Called just before the stream's reader gets a chunk."""
 
     async def _enter(self, blocking: bool) -> None:
         try:
@@ -64,7 +64,10 @@ class GraphStream:
 
 
 class OutermostGraphStream(GraphStream):
-    """Also reads the thread, and keeps a pause. ``new`` is the user's turns, unless it resumes."""
+    """The block around the outermost graph's stream, which also reads the thread and saves pauses.
+
+    ``new`` is the user's turns in the input, or ``None`` if the run resumes.
+    """
 
     def __init__(self, level: GraphRun, thread: CheckpointThread, new: list[str] | None) -> None:
         super().__init__(level)
@@ -106,7 +109,8 @@ class OutermostGraphStream(GraphStream):
         try:
             await super()._begin(blocking)
         except Violation:
-            if not self.level.state.closes_steps():  # or the graph stores its input, and closes
+            # If a closing step is due, don't raise: the graph stores its input, then runs the step.
+            if not self.level.state.closes_steps():
                 raise
 
     def _keep_pause(self) -> None:
@@ -129,5 +133,5 @@ class OutermostGraphStream(GraphStream):
                 "call a provider's SDK directly, list their names in Guard(agents=[...]).",
                 state.run.guard.name,
             )
-        if isinstance(error, GraphBubbleUp):  # meant for an unguarded graph above, and no failure
+        if isinstance(error, GraphBubbleUp):  # not a failure: it is for an unguarded parent graph
             state.run.close()

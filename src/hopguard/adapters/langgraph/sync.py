@@ -1,4 +1,4 @@
-"""One body for the sync and the async form of a step."""
+"""Lets one coroutine serve as both the sync and the async form of a step."""
 
 from __future__ import annotations
 

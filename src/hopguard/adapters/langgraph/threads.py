@@ -1,4 +1,4 @@
-"""What a checkpointer's thread knows of a request, and what we keep while one is paused."""
+"""Reads a request from a checkpointer's thread, and remembers who was in control at a pause."""
 
 from __future__ import annotations
 
@@ -19,27 +19,31 @@ from hopguard.adapters.langgraph.edits import ThreadEdits, write_note
 from hopguard.adapters.langgraph.state import AgentAtPause, Path
 
 MAX_READ_THREADS = 1_000  # for each guard
-# A thread's state may hold an agent's paraphrase as a HumanMessage. Its inputs are the user's own.
+# Read the user's words from a thread's input checkpoints, since its state may hold an agent's
+# paraphrase as a HumanMessage.
 _INPUTS = {"source": "input"}
 _LOOK_BACK = 8  # steps searched for the agent that last spoke
 _SERVERS_SAVER = "__pregel_checkpointer"  # how LangGraph's server gives a graph its checkpointer
 
 _SEATS = PauseNotes[dict[Path, AgentAtPause]]()
-# Each input checkpoint holds the whole state, so reading them all at each turn is slow. This has a
-# thread's turns up to one of them, as edited, and its edits. It is used only if the thread still
-# has that very checkpoint.
+# A cache for each thread: the ID of the last input checkpoint read, the edited turns up to there,
+# and the edits. Each input checkpoint holds the whole state, so reading them all at each turn is
+# slow. An entry is used only if the thread still has that checkpoint.
 _READ: WeakKeyDictionary[Guard, Recent[tuple[str, list[str], dict[str, str]]]] = WeakKeyDictionary()
 
 
 class ResumedThread(NamedTuple):
     turns: list[str]
     seats: dict[Path, AgentAtPause]
-    carries_on: bool  # with the path and the budget of the paused run
-    replay: bool = False  # the thread has finished or failed, so no pause is to be expected
+    carries_on: bool  # whether to keep the path and the budget of the paused run
+    replay: bool = False  # the thread has finished or failed, so don't expect a saved pause
 
 
 class CheckpointThread:
-    """``blocking`` picks the checkpointer's sync or async methods: many have only one kind."""
+    """One thread of a checkpointer.
+
+    ``blocking`` picks the checkpointer's sync or async methods, since many have only one kind.
+    """
 
     def __init__(self, graph: Any, config: Any, guard: Guard, prompt: str | None) -> None:
         self._graph = graph
@@ -52,7 +56,10 @@ class CheckpointThread:
         self._turns: list[str] = []
         self.edits = ThreadEdits()
         self.last_input_text: str | None = None
-        """What another process takes for the request, as a turn in a Command is no input."""
+        """The text that another process will read as the request.
+
+        It can differ from this run's text, because a turn in a Command is not stored as an input.
+        """
         options = self._config["configurable"]
         self._saver: Any = options.get(_SERVERS_SAVER, graph.checkpointer)
         self.id = None if options.get("thread_id") is None else str(options["thread_id"])
@@ -60,11 +67,11 @@ class CheckpointThread:
         # In another graph's node, the namespace is that node's task.
         self._namespace = options.get("checkpoint_ns", "")
         self._where = {"configurable": {"thread_id": self.id, "checkpoint_ns": self._namespace}}
-        # Neither the graph nor the checkpointer is in it: an app may build both anew for each call.
+        # The key omits the graph and checkpointer objects: an app may rebuild both for each call.
         self.key = graph.name, self.id, self._namespace, prompt
 
     def keep_seats(self, text: str, seats: dict[Path, AgentAtPause] | None) -> None:
-        """Note who waits where in the request ``text``. ``None`` forgets it."""
+        """Save which agent waits at each paused node of the request ``text``. ``None`` clears."""
         for key in self._seat_keys(text):
             _SEATS.put(self._guard, key, seats)
 
@@ -84,7 +91,7 @@ class CheckpointThread:
             ids = [checkpoint["id"] for checkpoint in own]
             if read_id in ids or len(inputs) != limit:
                 break
-        if not inputs:  # with durability="exit" none is stored, and the state is all there is
+        if not inputs:  # durability="exit" stores no inputs, so read the turns from the state
             saved = await self._latest(blocking)
             if saved is None:
                 return []
@@ -94,7 +101,8 @@ class CheckpointThread:
         self.edits.known.update(edits if read_id in ids else {})
         self.edits.read(inputs)
         if read_id in ids:
-            # A resume needs its request as it came, to know it again in the state.
+            # Undo the edits of the cached input's turns: a resume needs its request's original text
+            # to recognise that request in the state.
             last = self._turns_of(own[ids.index(read_id)])
             came = {self.edits(turn): turn for turn in last}
             own, turns = own[: ids.index(read_id)], [came.get(turn, turn) for turn in turns]
@@ -107,14 +115,14 @@ class CheckpointThread:
         return turns
 
     async def keep_edits(self, edits: dict[str, str], blocking: bool) -> None:
-        """Note a run's edits beside its input, for later turns and for other processes."""
+        """Save a run's edits on its input checkpoint, for later turns and for other processes."""
         if not edits:
             return
         note = self.edits.add(edits)
         self._keep_turns(self._turns)
         listing = self._saver.list if blocking else self._saver.alist
         inputs = await _listed(partial(listing, self._where, filter=_INPUTS, limit=1))
-        if not inputs:  # only the newest checkpoint will be read, so it gets them all
+        if not inputs:  # only the newest checkpoint will be read, so put every edit on it
             inputs, note = [await self._latest(blocking)], ThreadEdits().add(edits)
         if note and inputs[0] is not None:
             await write_note(self._saver, inputs[0].config, note, blocking)
@@ -164,7 +172,7 @@ def _lineage(inputs: list[Any], until: str | None) -> list[Any]:
     """Pick, newest first, the input checkpoints that lead to ``until``, or to the newest."""
     own = []
     for saved in inputs:
-        # Whatever was stored between an input and its parent belongs to another fork.
+        # Skip checkpoints stored between an input and its parent: they belong to another fork.
         if until is None or saved.checkpoint["id"] <= until:
             own.append(saved.checkpoint)
             if saved.parent_config is None:
@@ -179,7 +187,10 @@ def _head(config: Any) -> Any:
 
 
 def _last_speaker(steps: list[Any]) -> dict[Path, AgentAtPause]:
-    """For a pause in another process, find the node whose model's tool calls are still open."""
+    """Work out who is in control at a pause that another process made.
+
+    That is the node whose model spoke last, if its message has tool calls.
+    """
     for task in (task for step in steps[1:] for task in step.tasks):
         written = task.result.get("messages") if isinstance(task.result, dict) else None
         last = written[-1] if isinstance(written, list) and written else written

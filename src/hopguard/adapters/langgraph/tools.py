@@ -29,7 +29,7 @@ class _LangChainToolCall:
         self.is_transfer = transfers.destination_of(tool) is not None
         self._by_name = isinstance(given, dict)
         if self._by_name:
-            # Private, but it is how LangChain itself tells the model's arguments from the graph's.
+            # This private method is how LangChain separates the model's arguments from the graph's.
             self.arguments = tool._filter_injected_args(given)
         else:
             self.arguments = {next(iter(tool.args), "input"): given}
@@ -39,18 +39,22 @@ class _LangChainToolCall:
         if not isinstance(schema, dict):
             v2 = hasattr(schema, "model_json_schema")
             schema = schema.model_json_schema() if v2 else schema.schema()
-        # A bare string, and the arguments of a tool with no model, reach its body as they came.
+        # LangChain converts arguments only if they are named and the tool has a Pydantic model.
+        # Otherwise they reach the tool's body unchanged.
         model = self._tool.args_schema
         converts = self._by_name and isinstance(model, type) and issubclass(model, BaseModel)
         return validated(schema) if converts else dict(schema)
 
     def refuse(self, error: Exception) -> Any:
-        """Answer a model's call. The app's own code must not take a refusal for a result."""
+        """Return a refusal as the result of a model's call, and raise any other error.
+
+        If the app's own code made the call, raise the refusal, so that it can't pass for a result.
+        """
         violation = violation_in(error)
         if violation is None or not self._is_a_models():
             raise error
         if isinstance(violation, ToolBlocked) and self._running is not None:
-            raise error  # another call, which this tool's own code made
+            raise error  # the blocked call is an inner one, made by this tool's own code
         text = _refusal(self._frame.node, self._member, violation)
         if self._id is None:
             return text
@@ -144,7 +148,7 @@ def format_output(call: PatchedCall, here: Place) -> Any:
 
 @contextmanager
 def _own_run(node: NodeRun) -> Iterator[LangGraphFrame]:
-    """No agent can start in a run that has closed, so the node's late call gets a new one."""
+    """Open a new run for a node's late tool call, since no agent can start in a closed run."""
     state, failure = LangGraphRunState(Run(node.state.run.guard, ""), {}), None
     state.run.open()
     try:
@@ -158,7 +162,7 @@ def _own_run(node: NodeRun) -> Iterator[LangGraphFrame]:
 
 
 def validate(call: PatchedCall, here: Place) -> Any:
-    """Report a model's call of a tool that turns out not to exist: a loop, or a transfer."""
+    """Report a model's call of a tool that doesn't exist: it may be a loop or a bad transfer."""
     result = call.proceed()
     if result is None or not isinstance(here, LangGraphFrame):
         return result
@@ -174,7 +178,7 @@ def validate(call: PatchedCall, here: Place) -> Any:
 
 
 def _refusal(node: NodeRun, member: GraphAgent, violation: Violation) -> str:
-    """Return a refused call's result. A stop is raised, unless its step is to finish first."""
+    """Return a refused call's result. Raise a stop, unless the graph will take a closing step."""
     if violation.outcome == "corrected":
         member.corrected = True
     elif not (isinstance(violation, ToolBlocked) or node.state.closes_steps()):
@@ -183,7 +187,7 @@ def _refusal(node: NodeRun, member: GraphAgent, violation: Violation) -> str:
 
 
 def _reports_error(result: Any, call_id: str | None) -> bool:
-    """A tool may make its own message, bare or in a `Command`."""
+    """Whether a tool returned its own error ``ToolMessage``, either directly or in a `Command`."""
     for part in result if isinstance(result, list) else [result]:
         for message in words.messages_in(part, "messages") if isinstance(part, Command) else [part]:
             if not isinstance(message, ToolMessage):

@@ -38,7 +38,7 @@ def targets_in(result: Any) -> Iterator[tuple[str, bool]]:
 
 
 def check(node: NodeRun, sender: GraphAgent, ask: ToolTransfer, *, upward: bool) -> None:
-    """Raise if the transfer would be refused, where the graph shows who would receive it."""
+    """Raise if the transfer would be refused. Do nothing if the graph doesn't show its receiver."""
     level = node.level
     if upward:
         if level.host is None or level.in_tool:
@@ -65,7 +65,7 @@ def check(node: NodeRun, sender: GraphAgent, ask: ToolTransfer, *, upward: bool)
 
 
 def receivers_for(node: NodeRun, missing: str, tools: dict[str, Any]) -> list[str]:
-    """Return the agents against which to judge the call of a tool that is ``missing``."""
+    """Return the possible receivers, to judge whether calling a ``missing`` tool is a transfer."""
     nodes = node.level.reachable()
     if (
         node.state.run.can_correct
@@ -78,7 +78,7 @@ def receivers_for(node: NodeRun, missing: str, tools: dict[str, Any]) -> list[st
 
 
 def note_made(node: NodeRun, task: Any, targets: list[str]) -> None:
-    """A node has finished. Keep what is needed to take back a transfer that it made."""
+    """When a node finishes, save what is needed to undo a transfer that it made."""
     senders = [member for member in node.outgoing() if member.asks]
     steps = node.level.steps
     channels = steps.loop.channels
@@ -98,7 +98,10 @@ def note_made(node: NodeRun, task: Any, targets: list[str]) -> None:
 
 
 def _keep_results(sender: GraphAgent, task: Any, channels: Any) -> None:
-    """A transfer drops the results of the calls beside it, and so would drop our refusal."""
+    """Write the results of the sender's other tool calls into the task's messages.
+
+    A transfer drops the results of parallel calls, and so would drop the guard's refusal.
+    """
     channel = channels.get(history.KEY)
     appends = channel is not None and not history.is_plain(channel)
     if appends and all(key != history.KEY for key, _ in task.writes):
@@ -124,7 +127,7 @@ def _refused_calls(sender: GraphAgent) -> list[Any]:
 
 
 def _agent_at(level: GraphRun, graph: Any, prefix: str, label: str) -> str | None:
-    """Name the agent that a node starts. ``None`` if only running it would tell."""
+    """Name the agent that a node starts, or return ``None`` if that isn't known until it runs."""
     name = f"{prefix}/{label}" if prefix else label
     if shape.is_plumbing(graph, label):
         return None

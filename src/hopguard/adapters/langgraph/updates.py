@@ -19,7 +19,7 @@ _FOR_ONE_CALL = "llm_input_messages"  # what a `pre_model_hook` returns in place
 
 
 class StateHookPass:
-    """Give the hook ``state``, and give `finish` its update."""
+    """One call of a hook. Pass ``self.state`` to the hook, and the hook's update to `finish`."""
 
     def __init__(self, agent: AgentRun, state: Any) -> None:
         theirs = words.field(state, "messages") or []
@@ -32,18 +32,19 @@ class StateHookPass:
             for message in (m for m in self._shown if id(m) not in known):
                 message.id = str(uuid.uuid4())
                 self._ours.add(message.id)
-            # Guardrails and trimmers take `messages[0]` for the task, as others take the last.
+            # Guardrails and trimmers read `messages[0]` as the task, and other hooks read the last
+            # message. So if a restored turn came first, show the app's first message before it too.
             if theirs and self._shown[0] is not theirs[0]:
                 self._shown, self._doubled = [theirs[0], *self._shown], True
             self.state = replaced(state, messages=self._shown)
 
     def finish(self, update: Any) -> Any:
-        """Take note of the hook's edits, and return its update without what we put in."""
+        """Record the hook's edits, and return its update without the messages the guard added."""
         if isinstance(update, Command):
             return dataclasses.replace(update, update=self.finish(update.update))
         given = update if isinstance(update, dict) else {}
         keys = [key for key in ("messages", _FOR_ONE_CALL) if given.get(key)]
-        if not keys:  # it may have edited a message in place
+        if not keys:  # the hook may still have edited a message in place
             self._hooks.finish(self._shown[self._doubled :], may_summarise=True)
         cleaned = {key: self._cleaned(given[key], whole=key == _FOR_ONE_CALL) for key in keys}
         return {**given, **cleaned} if cleaned and self._ours else update
@@ -60,7 +61,7 @@ class StateHookPass:
         return [m for m in changes if id(m) not in dropped and m.id not in self._ours]
 
     def _once(self, changes: list[BaseMessage]) -> list[BaseMessage]:
-        """Of two copies of the message that was shown twice, keep one: the edited one."""
+        """If the hook returned both copies of the message it saw twice, keep the edited one."""
         said = [i for i, message in enumerate(changes) if not isinstance(message, RemoveMessage)]
         if not (self._doubled and said):
             return changes
@@ -78,7 +79,7 @@ class StateHookPass:
 
 
 def _applied(messages: list[Any], changes: list[BaseMessage]) -> list[Any]:
-    """As ``add_messages`` does, but that writes an ID into each message that has none."""
+    """Apply ``changes`` like ``add_messages``, but without writing IDs into the messages."""
     merged = {message.id or id(message): message for message in messages}
     for change in changes:
         if change.id == REMOVE_ALL_MESSAGES:

@@ -26,7 +26,7 @@ def last_turn_in(given: Any) -> str:
 
 
 def _as_turn(message: BaseMessage) -> list[str]:
-    """Return the message's text if it is the user's. A HumanMessage is, whatever its ``role``."""
+    """Return the text of a user's message. Any HumanMessage counts, whatever its ``role``."""
     return user_turns(
         [HumanMessage(message.content) if isinstance(message, HumanMessage) else message]
     )
@@ -45,12 +45,15 @@ def messages_in(given: Any, prompt: str | None) -> list[BaseMessage]:
         try:
             messages += [item] if isinstance(item, BaseMessage) else convert_to_messages([item])
         except (ValueError, TypeError, KeyError, NotImplementedError):
-            continue  # no message: what to make of it is up to the graph
+            continue  # not a message, so leave it to the graph
     return messages
 
 
 def extend(earlier: list[str], new: list[str], edited: Callable[[str], str]) -> list[str]:
-    """Some clients send the whole conversation with each turn, as it came or as ``edited``."""
+    """Append the ``new`` turns to the ``earlier`` ones, unless ``new`` already starts with those.
+
+    Some clients resend the whole conversation with each turn, either unchanged or as ``edited``.
+    """
     pairs = zip(earlier, new, strict=False)
     resent = len(new) > len(earlier) and all(a == b or edited(a) == edited(b) for a, b in pairs)
     return new if resent else [*earlier, *new]
