@@ -59,8 +59,9 @@ class AdkAgentState:
                     try:
                         self._report(event)
                     except Exception:
-                        # Store what this turn's tools did, but not the transfer: ADK would take
-                        # the user's next message to the receiver that was refused.
+                        # Yield the event so that ADK stores the tools' results, but drop the
+                        # transfer. Otherwise ADK would send the user's next message to the refused
+                        # receiver.
                         event.actions.transfer_to_agent = None
                         yield event
                         raise
@@ -72,7 +73,10 @@ class AdkAgentState:
                 raise
 
     def _becomes_a_result(self, error: Exception) -> bool:
-        """Where this agent is a tool, leave a refusal on its line for the caller's model."""
+        """Whether ``error`` goes to the calling model as a tool result, since this agent is a tool.
+
+        If a task-mode agent was refused, this also saves the refusal for `_or_refusal`.
+        """
         line, name = self._line, self._agent.name
         if not self._is_task:
             return line.wraps == name and for_the_model(error, line.run) is not None
@@ -96,7 +100,10 @@ class AdkAgentState:
         self._end(None)
 
     async def _take_task(self) -> None:
-        """ADK runs a task-mode agent after its caller's turn, and not as the tool that it is."""
+        """If this run is a call of a task-mode agent, put that call through the gate.
+
+        The model calls such an agent as a tool, but ADK runs it after the caller's turn.
+        """
         if waiting := self._line.tasks.get(self._agent.name):
             caller, arguments = waiting.pop(0)
             self._is_task = True
@@ -108,7 +115,7 @@ class AdkAgentState:
         if orders and not line.expects(name):
             self._position = AdkPosition(
                 line
-            )  # it only lays down steps, unless a model has picked it
+            )  # this agent only orders its steps, so it counts only if a model picked it
             return
         self._acting = acting = await line.start(name, self._ctx.branch, span)
         self._position = AdkPosition(AgentLine(line.run, acting, fixed=True), acting, home=line)
@@ -183,7 +190,7 @@ async def agent_span(call: PatchedCall, frame: AdkFrame) -> AsyncIterator[Any]:
 
 
 async def _or_refusal(call: PatchedCall, line: AgentLine) -> Events:
-    """Run a task. Its refusal is given from here, where no ``output_schema`` can reject it."""
+    """Run a task-mode agent. Yield any refusal here, where no ``output_schema`` can reject it."""
     async with aclosing(call.proceed()) as events:
         async for event in events:
             yield event
@@ -192,7 +199,7 @@ async def _or_refusal(call: PatchedCall, line: AgentLine) -> Events:
 
 
 def node(call: PatchedCall, frame: AdkFrame) -> Any:
-    """Put a Workflow's other nodes inside the request too."""
+    """Run a Workflow's non-agent nodes, such as functions and tools, inside the request too."""
     if (position := frame.position) is None:
         return call.proceed()
     if isinstance(call.instance, BaseAgent):

@@ -13,7 +13,7 @@ _is_for_a2a = made_by("google.adk.a2a", "google.adk.agents.remote_a2a_agent")
 
 def attach(app: Any, guard: Guard, **options: Any) -> Any:
     if _is_for_a2a(app):
-        # Only now, since ADK's A2A modules need a package that most apps don't have.
+        # Import late, since ADK's A2A modules need a package that most apps don't have.
         from hopguard.adapters.google_adk import remote
 
         return remote.attach(app, guard, **options)

@@ -1,4 +1,4 @@
-"""A run's tool calls, so that a stop interrupts none of them and leaves none without a result."""
+"""Tracks a run's tool calls, so that a stop interrupts none and leaves none without a result."""
 
 from __future__ import annotations
 
@@ -82,7 +82,10 @@ def _result(call: types.FunctionCall, response: dict[str, Any]) -> types.Content
 
 
 def _end_task(first: Event) -> Iterator[Event]:
-    """Until a task has finished, ADK shows the user's next message to that task's agent alone."""
+    """Yield the events that finish a task-mode agent's task with an error.
+
+    Until the task has finished, ADK shows the user's next message only to that agent.
+    """
     call = types.FunctionCall(id=f"adk-{Event.new_id()}", name=tasks.FINISH_TASK_TOOL_NAME, args={})
     yield _beside(first, types.Content(role="model", parts=[types.Part(function_call=call)]))
     yield _beside(first, _result(call, {"result": tasks.FINISH_TASK_ERROR_RESULT}))

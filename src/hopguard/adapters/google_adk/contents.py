@@ -18,7 +18,7 @@ def text_of(content: types.Content | None) -> str:
 
 
 def is_answer(content: types.Content) -> bool:
-    """Whether it answers a tool call, which ADK does in the user's role."""
+    """Whether ``content`` holds a tool's result. ADK gives such messages the user's role."""
     return any(part.function_response for part in content.parts or ())
 
 

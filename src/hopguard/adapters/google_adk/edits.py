@@ -11,7 +11,7 @@ _KEY = "hopguard_edits"
 
 
 class SessionEdits:
-    """An event's ``custom_metadata`` has each edited text, by the ID of the user's event."""
+    """Saves edited texts in events' ``custom_metadata``, keyed by the ID of the user's event."""
 
     def __init__(self, run: Run, events: list[Event], turns: list[Event]) -> None:
         self._run = run
@@ -23,7 +23,7 @@ class SessionEdits:
         run.recall_edits(lambda text: self._stored.get(text, text))
 
     def note_on(self, event: Event) -> None:
-        """Put the edits that no event has yet on one that ADK is about to store."""
+        """Add any unsaved edits to ``event``, which ADK is about to store."""
         if event.partial:
             return
         edits = self._run.edits().items()

@@ -16,12 +16,15 @@ from hopguard.adapters.google_adk.calls import ToolCalls
 
 
 class AdkEnding:
-    """The last answer comes from no agent's body, so no ``output_key`` or later step gets it."""
+    """Ends one run if it is stopped.
+
+    The last answer is added outside every agent, so no ``output_key`` or later step receives it.
+    """
 
     def __init__(self, run: Run, runner: Runner, ctx: InvocationContext) -> None:
         self.calls = ToolCalls()
         self.answer: str | None = None
-        self._corrections: set[str] = set()  # those that were raised through ADK
+        self._corrections: set[str] = set()  # the texts of corrections raised through ADK
         self._run = run
         self._runner = runner
         self._ctx = ctx
@@ -29,7 +32,7 @@ class AdkEnding:
         run.can_answer(_gives_text(runner.agent))
 
     def in_control(self, agent: BaseAgent, *, is_step: bool) -> None:
-        """Note who talks to the user. ADK takes the next message to the last answer's author."""
+        """Make ``agent`` the last answer's author, to whom ADK sends the user's next message."""
         self._author = agent.name
         if not is_step and isinstance(self._runner.agent, LlmAgent):
             self._run.can_answer(_gives_text(agent))
@@ -42,8 +45,9 @@ class AdkEnding:
     async def before_raising(self, error: Exception, author: str) -> AsyncIterator[Event]:
         """Call when ``error`` is about to leave an agent or a node, and yield what this yields.
 
-        ADK cancels the other branches at an error, so a stop first waits for their tools. It also
-        stores the error's text, so a run with a last answer ends before that, at an empty event.
+        ADK cancels the other branches at an error, so a stop first waits for their tools. ADK also
+        stores the error's text. So if there is a last answer, this yields an empty event, at which
+        the stream ends the run before ADK sees the error.
         """
         if (violation := violation_in(error)) is None:
             return

@@ -11,7 +11,10 @@ from hopguard.adapters import cannot_guard, marks_of, warn_once
 
 
 def refuse_unopened_envelope(guard: Guard, ctx: InvocationContext) -> None:
-    """ADK gives a run its A2A request's metadata. An instrumented executor takes ours out."""
+    """Refuse a run whose A2A metadata still holds an envelope.
+
+    ADK passes the A2A request's metadata to the run. An instrumented executor removes the envelope.
+    """
     given = (ctx.run_config and ctx.run_config.custom_metadata) or {}
     if isinstance(metadata := given.get("a2a_metadata"), dict) and ENVELOPE in metadata:
         cannot_guard(
@@ -24,7 +27,10 @@ def refuse_unopened_envelope(guard: Guard, ctx: InvocationContext) -> None:
 
 
 def mention_unsent_envelope(guard: Guard, agent: BaseAgent) -> None:
-    """Call once an agent has run. By then a ``RemoteA2aAgent`` has read the far agent's card."""
+    """Warn if a remote agent's service takes envelopes, but the agent is not instrumented.
+
+    Call this after the agent has run. By then a ``RemoteA2aAgent`` has read the service's card.
+    """
     card = getattr(agent, "_agent_card", None)  # nothing public gives it
     extensions = getattr(getattr(card, "capabilities", None), "extensions", None) or ()
     if any(one.uri == A2A_EXTENSION for one in extensions) and not marks_of(agent):

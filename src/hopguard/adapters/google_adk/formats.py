@@ -13,11 +13,14 @@ from hopguard.adapters.formats import ChatMessage, GeminiContents
 from hopguard.adapters.google_adk.contents import text_of
 
 _STATIC_FILE = re.compile(r"Referenced (inline|file) data: \1_data_\d+")
-_NO_TEXT = "(A message with no text was left out here.)"  # Gemini refuses an empty one
+_NO_TEXT = "(A message with no text was left out here.)"  # Gemini refuses an empty message
 
 
 def is_instruction(content: types.Content) -> bool:
-    """With a ``static_instruction``, ADK sends its files and the ``instruction`` as the user's."""
+    """Whether ``content`` is an instruction that ADK has put in the user's role.
+
+    ADK does that with a ``static_instruction``'s files, and then with the ``instruction`` as well.
+    """
     text = text_of(content) if content.role == "user" else ""
     return text.startswith(_INSTRUCTION_PREAMBLE) or bool(_STATIC_FILE.fullmatch(text))
 

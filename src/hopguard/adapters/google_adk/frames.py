@@ -31,7 +31,7 @@ AgentBlock = Callable[[trace.Span], AbstractAsyncContextManager[None]]
 
 
 class ModelError(Exception):
-    """For the trace, where ADK ends a run with an event's ``error_code`` and raises nothing."""
+    """Marks the trace as failed when ADK ends a run with an ``error_code`` and raises nothing."""
 
 
 class AdkFrame(NamedTuple):
@@ -40,11 +40,11 @@ class AdkFrame(NamedTuple):
     agent_block: AgentBlock | None = None
     """Starts and ends the agent whose span ADK opens here."""
     sync_runner: Runner | None = None
-    """The runner whose ``run`` is on its way to ``run_async``."""
+    """The runner whose sync ``run`` was called, and will call ``run_async``."""
 
     @property
     def position(self) -> AdkPosition | None:
-        """It is ``None`` until the run has opened."""
+        """The current place in the run, or ``None`` until the run has opened."""
         return self.inner or self.state.root
 
 
@@ -52,7 +52,10 @@ FRAMES = Frames[AdkFrame](ADAPTER)
 
 
 class AdkRunState:
-    """Made where the runner is called, and opened once ADK has stored the user's message."""
+    """One run's state.
+
+    It is made where the runner is called, and opened once ADK has stored the user's message.
+    """
 
     def __init__(
         self,
@@ -72,13 +75,13 @@ class AdkRunState:
         self._model_error: ModelError | None = None
         self.span: trace.Span | None = None
         self.parent_span: trace.Span | None = None
-        """Another tracer's, such as OpenInference's, that stands in the place of ADK's own."""
+        """The span that another tracer, such as OpenInference, opened in place of ADK's own."""
         self.root: AdkPosition | None = None
         self.seen: set[str] = set()
-        """The events that an agent has reported. They pass through its callers too."""
+        """The IDs of transfer events already reported. Each also passes through outer agents."""
         self.pause_key: tuple[str, ...] = ()
         self.chains: dict[tuple[str, str | None], InteractionChain] = {}
-        """By agent and branch."""
+        """The Interactions API chains, by agent name and branch."""
         self.edits: SessionEdits
         self.ending: AdkEnding
         self._runner = runner
@@ -131,17 +134,18 @@ class AdkRunState:
     def close(self, error: BaseException | None) -> None:
         self.closed = True
         if self.root is not None:
-            if error is None or isinstance(error, Exception):  # its caller is still reading
+            if error is None or isinstance(error, Exception):  # the run's caller is still reading
                 self.ending.take_answer(error)
             if self.ending.answer is not None:
                 error = None
             elif error is None or (self.holds_answer and not isinstance(error, Exception)):
-                error = self._model_error  # to leave at the final response is to finish
+                # A caller that stops reading at the final response has finished the run.
+                error = self._model_error
         self._run.close(error)
 
 
 def _ends(root: Any, author: str) -> bool:
-    """Whether a final response by ``author`` is the run's own, and not that of an early step."""
+    """Whether a final response by ``author`` ends the whole run, and not just an early step."""
     if isinstance(root, SequentialAgent) and root.sub_agents:
         last = root.sub_agents[-1]
         return last.find_agent(author) is not None and _ends(last, author)
@@ -153,7 +157,7 @@ class AdkPosition:
     """A place in an open run: its top, an agent, or one of an agent's tool calls."""
 
     line: AgentLine
-    """The line of an agent that starts here."""
+    """The line that an agent joins if it starts here."""
     agent: AgentRun | None = None
     tool: ToolRun | None = None
     home: AgentLine | None = None
@@ -167,7 +171,10 @@ class AdkPosition:
     model_call: AdkModelCall | None = None
 
     def acting(self) -> AgentRun | None:
-        """Return the agent whose model or tool is called here. Only observing lets it be None."""
+        """Return the agent whose model or tool is called here.
+
+        If that is unknown, an enforcing guard raises, and an observing guard gets ``None``.
+        """
         if self.agent is None:
             cannot_guard(
                 self.line.run.guard,

@@ -12,7 +12,10 @@ from hopguard.adapters.google_adk.formats import is_instruction
 
 
 def system_text(config: types.GenerateContentConfig) -> str | None:
-    """``None`` beside the app's own ``cached_content``: Gemini then takes no system prompt."""
+    """Return the system prompt's text.
+
+    Return ``None`` if the app set ``cached_content``, since Gemini then accepts no system prompt.
+    """
     if config.cached_content:
         return None
     given = config.system_instruction or ""
@@ -20,7 +23,10 @@ def system_text(config: types.GenerateContentConfig) -> str | None:
 
 
 def with_system_text(config: types.GenerateContentConfig, text: str) -> types.GenerateContentConfig:
-    """Return a copy, since a callback may have put the app's own object in the request."""
+    """Return a copy of ``config`` with ``text`` as its system prompt.
+
+    It is a copy because a callback may have put the app's own object in the request.
+    """
     given = config.system_instruction or ""
     if isinstance(given, str):
         return config.model_copy(update={"system_instruction": text})
@@ -28,7 +34,7 @@ def with_system_text(config: types.GenerateContentConfig, text: str) -> types.Ge
     parts, old = content.parts or [], text_of(content)
     if text.startswith(old):
         parts = [*parts, types.Part(text=text.removeprefix(old))]
-    else:  # it held a stored copy of the constraints
+    else:  # the old prompt held a stored copy of the constraints, so replace its text
         parts = [*(part for part in parts if not part.text), types.Part(text=text)]
     system = content.model_copy(update={"parts": parts})
     return config.model_copy(update={"system_instruction": system})
@@ -41,7 +47,7 @@ def _as_content(given: Any) -> types.Content:
 
 
 class ListedInstructions:
-    """Keeps them out of the ``conversation``, so that no history filter drops or counts them."""
+    """Keeps instructions out of ``conversation``, so no history filter drops or counts them."""
 
     def __init__(self, contents: list[types.Content]) -> None:
         self._taken = {n: content for n, content in enumerate(contents) if is_instruction(content)}
@@ -51,7 +57,8 @@ class ListedInstructions:
         contents = list(conversation)
         resized = len(contents) != len(self.conversation)
         for number, (index, content) in enumerate(self._taken.items()):
-            if resized and index > number:  # ADK's place for one that doesn't lead the list
+            # Like ADK, put an instruction that doesn't lead the list before the last user messages.
+            if resized and index > number:
                 index = len(contents)
                 while index > number and _is_plain(contents[index - 1]):
                     index -= 1

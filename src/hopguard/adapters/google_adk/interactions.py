@@ -10,7 +10,10 @@ from google.genai import types
 def split(
     contents: list[types.Content], previous_id: str | None
 ) -> tuple[list[types.Content], list[types.Content]]:
-    """Return what ADK leaves out, and what it sends: in a chain, only the user's last messages."""
+    """Split ``contents`` into what ADK leaves out and what it sends.
+
+    When ADK continues an earlier interaction, it sends only the trailing user messages.
+    """
     start = len(contents) if previous_id else 0
     while start and contents[start - 1].role == "user":
         start -= 1
@@ -18,7 +21,7 @@ def split(
 
 
 class InteractionChain:
-    """What one agent has sent in one run. The session has it only without the guard's additions."""
+    """What one agent has sent in one run, with the guard's additions, which the session lacks."""
 
     def __init__(self) -> None:
         self._previous_id: str | None = None

@@ -1,4 +1,7 @@
-"""Who follows whom. ADK's calls don't say: a receiver may run inside its sender, or after it."""
+"""Tracks which agent follows which.
+
+ADK's call stack doesn't show that, since a receiver may run inside its sender or after it.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +25,17 @@ class AgentLine:
     task: str = ""
     said: Any = None
     picked: bool = False
-    """A model named what starts first here. Otherwise that is a step fixed by the app's author."""
+    """Whether a model chose the first agent here. If not, the app's author fixed that step."""
     fixed: bool = False
     senders: dict[str, list[AgentRun]] = field(default_factory=dict)
-    """By receiver, the agents whose transfer it has yet to take up."""
+    """For each receiver that has not started yet, the agents that transferred to it."""
     tasks: dict[str, list[tuple[AgentRun, dict[str, Any]]]] = field(default_factory=dict)
-    """By name, the calls that a task-mode agent has yet to take up: who called, and with what."""
+    """For each task-mode agent, the calls that it has not started yet: the caller and arguments."""
     refused_tasks: dict[str, Violation] = field(default_factory=dict)
     wraps: str | None = None
-    """The name of the agent, in a call of a tool that is nothing but that agent."""
+    """If this line is a call of an ``AgentTool``, the name of the agent that the tool wraps."""
     error: BaseException | None = None
-    """What the latest agent here ended with. In a tool call, ADK may turn that into text."""
+    """The error that the latest agent here ended with. In a tool call, ADK may make it text."""
     _finished: dict[str, AgentRun] = field(default_factory=dict)
 
     def expects(self, name: str) -> bool:
@@ -55,7 +58,10 @@ class AgentLine:
         self._finished[branch or ""] = agent
 
     def _last(self, branch: str) -> AgentRun | None:
-        """Find the latest to finish on ADK's ``branch``, above it or below it, but not beside."""
+        """Find the last agent to finish on ADK's ``branch``, an ancestor or a descendant of it.
+
+        Agents on parallel branches don't count.
+        """
         for other, agent in reversed(self._finished.items()):
             short, long = sorted((branch, other), key=len)
             if not short or f"{long}.".startswith(f"{short}."):

@@ -60,7 +60,7 @@ async def after_model(call: PatchedCall, frame: AdkFrame) -> Any:
 def _restore(agent: AgentRun, request: LlmRequest, chain: InteractionChain) -> None:
     previous_id = request.previous_interaction_id
     unsent, contents = split(request.contents, previous_id)
-    kept = chain.kept(previous_id) or unsent  # after a pause, only the session tells
+    kept = chain.kept(previous_id) or unsent  # after a pause, only the session has the history
     listed, system = ListedInstructions(contents), system_text(request.config)
     seen = agent.before_model(listed.conversation, CONTENTS, instructions=system, kept=kept)
     chain.add(previous_id, kept, seen.messages)
@@ -84,7 +84,10 @@ def _offered(request: LlmRequest, agent: Any) -> Iterator[HostedTool | Mapping[s
 
 
 def _named(field: str, value: Any, agent: Any) -> list[HostedTool]:
-    """A rule may use the request's field, or the name that the tool has in the app."""
+    """Name the hosted tools in a request's ``field``.
+
+    A rule may use the field's name, or the name that the tool has in the app.
+    """
     if field == "google_search_retrieval":
         return [HostedTool("google_search", (field,))]
     if field == "mcp_servers":
@@ -97,7 +100,10 @@ def _named(field: str, value: Any, agent: Any) -> list[HostedTool]:
 
 
 def _retrieves(tool: Any, retrieval: types.Retrieval) -> bool:
-    """Whether ``tool`` put this search in the request. ADK's classes need optional packages."""
+    """Whether ``tool`` put this search in the request.
+
+    This compares attributes, because importing ADK's tool classes needs optional packages.
+    """
     if search := retrieval.vertex_ai_search:
         source = getattr(tool, "data_store_id", None), getattr(tool, "search_engine_id", None)
         return any(source) and source == (search.datastore, search.engine)

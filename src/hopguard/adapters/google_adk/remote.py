@@ -31,7 +31,7 @@ def attach(app: Any, guard: Guard, **options: Any) -> Any:
     if isinstance(app, A2aAgentExecutor):
         _serve(app, guard, options)
     elif isinstance(app, RemoteA2aAgent) and not options:
-        # Now, since its client is made in a run, where ADK would turn this error into an event.
+        # Check now: the client is made during a run, where ADK would turn this error into an event.
         check_version("a2a-sdk", ">=1.4.1")
         ADAPTER.patch_class(RemoteA2aAgent, *_PATCHES)
         claim(app, guard)
@@ -44,19 +44,19 @@ def attach(app: Any, guard: Guard, **options: Any) -> Any:
 
 def _serve(executor: Any, guard: Guard, options: dict[str, Any]) -> None:
     ADAPTER.require(executor, "_resolve_runner")
-    # It is no agent itself, unless it is given a name: its runner's agents count.
+    # The executor counts as an agent only if it is given a name. Its runner's agents count.
     served = instrument(_RunnerExecutor(executor, guard), guard, **{"name": None, **options})
     claim(executor, guard, sends=False)
     executor.execute, executor.cancel = served.execute, served.cancel
 
 
 class _RunnerExecutor(AgentExecutor):  # type: ignore[misc,unused-ignore]
-    """ADK's executor as a plain one, with its runner under the same guard."""
+    """Wraps ADK's executor as a plain A2A executor, and puts its runner under the same guard."""
 
     def __init__(self, executor: A2aAgentExecutor, guard: Guard) -> None:
         self._guard = guard
         self._execute, self._cancel = executor.execute, executor.cancel
-        self._resolve_runner = executor._resolve_runner  # it may have only a runner's factory
+        self._resolve_runner = executor._resolve_runner  # the executor may hold only a factory
 
     async def execute(self, context: Any, event_queue: Any) -> None:
         runs.attach(await self._resolve_runner(), self._guard)
@@ -98,7 +98,7 @@ async def _raising(run: Run, events: Events) -> Events:
     """ADK turns the client's error into an event. Raise a stop or a correction in its place."""
     refusal = None
     async with aclosing(events):
-        # To the end, since an agent in task mode yields while it is being closed.
+        # Read to the end, since an agent in task mode yields while it is being closed.
         async for event in events:
             refusal = refusal or _refusal_in(event, run)
             if refusal is None:

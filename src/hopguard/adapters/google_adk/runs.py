@@ -65,7 +65,7 @@ def _new_state(call: PatchedCall) -> AdkRunState | None:
 
 
 def run(call: PatchedCall) -> Any:
-    """``Runner.run`` calls ``run_async`` on a thread of its own, but belongs to this one."""
+    """Tie ``Runner.run`` to its caller's request, though it calls ``run_async`` on a new thread."""
     events = call.proceed()
     if (state := _new_state(call)) is None:
         return events
@@ -92,7 +92,7 @@ def run_live(call: PatchedCall) -> Any:
 
 
 def _apart(events: Events) -> Events:
-    """Keep an unguarded run out of a finished one, whose context its task may have inherited."""
+    """Hide a finished run from an unguarded run, whose task may have inherited its context."""
     return events if FRAMES.get() is None else within(lambda: FRAMES.at(None), events)
 
 

@@ -55,8 +55,9 @@ class AdkStream(AsyncGenerator[Event, None]):
     async def _next(self) -> Event | None:
         """Return ADK's next event, or end a stopped run.
 
-        ADK first reports an exception as a final response, where a caller may stop reading. So no
-        event is passed on after a stop, but ADK runs on while any of its tools does.
+        ADK first reports an exception as a final response, where a caller may stop reading. So
+        after a stop this passes on no event, but it keeps reading until ADK's running tools have
+        finished.
         """
         state, unread = self._state, []
         try:

@@ -34,7 +34,8 @@ if not hasattr(_caller, "_execute_single_prepared_call_live"):
     ADAPTER.require(_live_caller, "_execute_single_prepared_call")
 
 Body = Callable[[], Awaitable[Any]]
-# ADK adds these itself. Two carry an agent's answer, and the third has no body.
+# ADK adds these tools itself, and they skip the gate here. The first two carry an agent's answer,
+# and the third has no body.
 _PLUMBING = (FinishTaskTool, SetModelResponseTool, _TaskAgentTool)
 
 
@@ -59,7 +60,9 @@ class _ModelsCall:
         self._ctx = ctx
         self._prepared = prepared
         self._tool: BaseTool = prepared.tool
-        self._counts = True  # towards a tool loop, and the gate has not counted it
+        # Whether this call still has to be counted for the tool-loop check. The gate counts the
+        # calls that reach it.
+        self._counts = True
 
     async def execute(self, call: PatchedCall) -> Event | None:
         agent, event = self._position.agent, None
@@ -71,7 +74,7 @@ class _ModelsCall:
             return event
         if event.actions.transfer_to_agent or _waits(self._prepared.tool_context):
             return event
-        # A callback or a human has answered it, or ADK has found it malformed.
+        # The call missed the gate: a callback or a human answered it, or ADK found it malformed.
         return self._report_failure(agent, None) or event
 
     def _receivers(self) -> list[str]:
@@ -81,7 +84,7 @@ class _ModelsCall:
         return []
 
     def _report_failure(self, agent: AgentRun, reachable: list[str] | None) -> Event | None:
-        """Report a call that doesn't come to the gate. Return its result if that is refused."""
+        """Report a call that never reaches the gate. Return the guard's refusal, if any."""
         asked, ctx = self._prepared.function_call, self._ctx
         try:
             agent.failed_call(
@@ -112,7 +115,7 @@ class _ModelsCall:
         except Exception as error:
             if (violation := for_the_model(error, agent.run)) is None:
                 raise
-            # The model must get to read it, and nobody is to take over.
+            # Make sure that the model reads the refusal, and that no other agent takes over.
             context.actions.skip_summarization = context.actions.transfer_to_agent = None
             return refusal(violation)
         if context.actions.transfer_to_agent:
@@ -121,7 +124,7 @@ class _ModelsCall:
 
 
 def for_the_model(error: BaseException | None, run: Run) -> Violation | None:
-    """Find the correction or the stop in ``error``, which is then a tool call's result."""
+    """Return the correction or stop behind ``error``, to give the model as a tool call's result."""
     violation = violation_in(error)
     if violation is not None and violation.outcome == "corrected":
         return violation
@@ -158,7 +161,10 @@ async def _gate(
 
 
 def _is_error(result: Any) -> bool:
-    """ADK's own tools, MCP's, and those that follow ADK's guide all return their errors."""
+    """Whether a tool's result reports an error.
+
+    ADK's tools, MCP's and those that follow ADK's guide return their errors instead of raising.
+    """
     if not isinstance(result, dict):
         return False
     flagged = any(result.get(key) for key in ("error", "isError", "is_error"))
@@ -190,7 +196,7 @@ async def call_task(
 
 
 def gated_node(node: BaseNode, line: AgentLine) -> BaseNode:
-    """A tool that is a Workflow's node has no agent to call it, so it is a step of its own."""
+    """Gate a Workflow's tool node. No agent calls that tool, so the node is a step of its own."""
     if not isinstance(node, _ToolNode):
         return node
     tool = node.tool

@@ -12,21 +12,21 @@ from hopguard.adapters.google_adk.calls import refusal
 
 
 def receivers(sender: BaseAgent, asked: str) -> list[str]:
-    """Name the agents that ``sender`` is offered, and the one ``asked`` for if that exists.
+    """Name the agents that ADK offers ``sender``, plus the agent ``asked`` for if it exists.
 
-    Whether any other agent of the tree can be reached is for ADK to say.
+    ADK itself decides whether an agent that it didn't offer can be reached.
     """
     known = list(_names(sender.root_agent))
     if not isinstance(sender, LlmAgent):
         return known
-    if not _is_in_a_step(sender):  # only there can an agent transfer to itself
+    if not _is_in_a_step(sender):  # only within a step can an agent transfer to itself
         known.remove(sender.name)
     offered = [agent.name for agent in _offered(sender)]
     return offered + [n for n in known if n.lower() == asked.lower() and n not in offered]
 
 
 def take_back(event: Event, calls: Collection[str | None], error: Violation) -> None:
-    """Add the refusal to the results of the ``calls`` that asked for ``event``'s transfer."""
+    """Cancel ``event``'s transfer, and add the refusal to the results of the ``calls`` for it."""
     event.actions.transfer_to_agent = event.actions.transfer_reason = None
     for result in event.get_function_responses():
         if result.id in calls:

@@ -9,7 +9,7 @@ from hopguard.adapters.google_adk.contents import text_of
 
 
 class AdkModelCall:
-    """Each response that has usage gives the call's total so far, and not its own share."""
+    """One model call. A response's usage is the call's total so far, not that response's share."""
 
     def __init__(self, agent: AgentRun) -> None:
         self._agent = agent
