@@ -86,8 +86,8 @@ class McpDoor:
 
     def _reply(self, incoming: IncomingTask, raised: Violation | None) -> dict[str, str]:
         ledger = incoming.ledger
-        # A reply carries the counts of the last agent's thread, which may have started before ours.
-        # So copy our counts into those.
+        # The reply carries the tool-call counts of the last agent's thread. That thread may have
+        # started before the root branch counted a call, so copy the root's counts over.
         counts = ledger.ending().repeats.calls
         for call, count in ledger.root.repeats.calls.said().items():
             counts.raise_to(call, count)
