@@ -43,8 +43,8 @@ def is_stream(value: Any) -> bool:
 def steer(call: SteppedCall, stream: Any, *, owned: bool = False) -> Any:
     """Wrap ``stream`` so that each of its steps runs inside ``call``.
 
-    Only an ``owned`` stream is closed when its reader drops it. Any other may be a file that the
-    app still has open.
+    Only a generator or an ``owned`` stream is closed when its reader drops it. Any other may be a
+    file that the app still has open.
     """
     call.begun = True
     if type(stream) in UNFINISHED:

@@ -188,3 +188,14 @@ def test_a_supervisor_is_told_of_a_refusal_beside_an_allowed_transfer(refused, s
     assert [seen.agent for seen in world.seen] == ["boss", "w1", "boss"]
     assert f"can't hand off to '{refused}'" in world.seen[-1].said_by("tool")
     assert calls == results
+
+
+@both
+def test_each_failed_call_beside_a_transfer_is_stored_with_its_own_arguments(style):
+    searches = [Call("search", {"page": page}) for page in (1, 2)]
+    boss = Agent("boss", [[*searches, Delegate("w2"), Delegate("w1")]], delegates_to=("w1",))
+    world = World(boss, Agent("w1"))
+    graph = hopguard.instrument(driver.supervisor(world).graph, make_guard(corrections=1))
+    messages = driver.once(graph, ask(REQUEST), style)["messages"]
+    calls = [call for message in messages for call in getattr(message, "tool_calls", ())]
+    assert sorted(call["args"]["page"] for call in calls if call["name"] == "search") == [1, 2]

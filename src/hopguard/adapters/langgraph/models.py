@@ -105,11 +105,13 @@ class _ChatModelCall:
         return [*head, *seen.messages]
 
     def heard(self, reply: BaseMessage) -> None:
-        calls = [(call["name"], call["args"]) for call in getattr(reply, "tool_calls", ())]
+        calls = getattr(reply, "tool_calls", ())
         self._member.heard(str(reply.text), calls)
         if not self._is_inner:
             tokens = (getattr(reply, "usage_metadata", None) or {}).get("total_tokens")
-            self._member.agent.after_model(str(reply.text), [name for name, _ in calls], tokens)
+            self._member.agent.after_model(
+                str(reply.text), [call["name"] for call in calls], tokens
+            )
         if self._sent is not None and (response := providers.response_id(reply)):
             self._node.state.sent[response] = self._sent
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import ToolCall, ToolMessage
 
 from hopguard import current
 from hopguard.adapters import AgentRun, Run
@@ -30,12 +31,15 @@ class GraphAgent:
     home: Path
     stand_in: bool = False  # counts as an agent only because it acted before any agent ran
     said: tuple[str, list[tuple[str, Any]]] | None = None  # its text, and its tool calls
+    arguments: dict[str | None, Any] = dataclasses.field(default_factory=dict)  # by call ID
     asks: list[ToolTransfer] = dataclasses.field(default_factory=list)
     results: dict[str, ToolMessage] = dataclasses.field(default_factory=dict)  # by call ID
     corrected: bool = False  # whether any of `results` is a correction
 
-    def heard(self, text: str, calls: list[tuple[str, Any]]) -> None:
-        self.said, self.asks, self.results, self.corrected = (text, calls), [], {}, False
+    def heard(self, text: str, calls: Sequence[ToolCall]) -> None:
+        self.said = text, [(call["name"], call["args"]) for call in calls]
+        self.arguments = {call["id"]: call["args"] for call in calls}
+        self.asks, self.results, self.corrected = [], {}, False
 
 
 # The agents that control comes from. An agent maps to True if the route from it involved a choice,

@@ -118,10 +118,9 @@ def _keep_results(sender: GraphAgent, task: Any, channels: Any) -> None:
 def _refused_calls(sender: GraphAgent) -> list[Any]:
     """Return the calls of the sender's last turn that got an error, and then those errors."""
     errors = [result for result in sender.results.values() if result.status == "error"]
-    arguments = dict(sender.said[1] if sender.said else ())
     calls = [
-        {"id": error.tool_call_id, "name": error.name, "args": arguments.get(error.name or "", {})}
-        for error in errors
+        {"id": e.tool_call_id, "name": e.name, "args": sender.arguments.get(e.tool_call_id, {})}
+        for e in errors
     ]
     return [AIMessage("", tool_calls=calls), *errors] if errors else []
 
