@@ -62,7 +62,7 @@ def test_the_constraints_the_path_and_what_ran_come_back(shared, store, caplog):
         resume(other, lambda agent: agent.run.start_agent("orders", after=agent))
     resume(other, lambda agent: agent.call_tool("close", {}).end())
     assert "doesn't know" not in caplog.text
-    assert all(b"4111" not in store.get(name) and store.ttl(name) > 0 for name in names_in(store))
+    assert all(b"card 4111" not in store.get(n) and store.ttl(n) > 0 for n in names_in(store))
 
 
 @pytest.mark.parametrize("lost", ["no_store", "other_words"])

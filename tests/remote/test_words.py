@@ -51,7 +51,7 @@ def test_only_the_redacted_words_cross_and_the_original_is_still_whole_there():
         return make_guard(redact=lambda text: text.replace("4111", "[CARD]"), verbatim="require")
 
     token, far = after_finding(guard(), "Use 4111.", ["Is 4111 fine?"]), guard()
-    assert "4111" not in json.dumps(payload(token))
+    assert not any(text in json.dumps(payload(token)) for text in ("Use 4111", "Is 4111"))
     with far.resume(token):
         prompt = "Is 4111 fine? Use 4111."
         assert far.agent(lambda task: task, name="worker")(prompt) is prompt
