@@ -1,6 +1,6 @@
-"""Ten times the messages take about ten times as long."""
+"""Ten times the messages take about ten times as many function calls."""
 
-import time
+import cProfile
 
 import pytest
 
@@ -13,7 +13,7 @@ def only_the_users(messages):
     return [message for message in messages if message["role"] == "user"]
 
 
-def seconds(size, name, route, history):
+def calls(size, name, route, history):
     """A third of the turns are kept, a third are lost, and a third follow a stored block."""
     turns = [f"Refund order {n} today." for n in range(size // 4)]
     events = []
@@ -22,9 +22,9 @@ def seconds(size, name, route, history):
         events += [User(text), Assistant(n, calls=1), Assistant(n, "Done.")]
     messages = PROVIDERS[name].write(events[:-1])
     with receiver(PROVIDERS[name], route, turns, history=history) as send:
-        start = time.process_time()
-        send(messages)
-        return time.process_time() - start
+        profile = cProfile.Profile()
+        profile.runcall(send, messages)
+        return sum(entry.callcount for entry in profile.getstats())
 
 
 @pytest.mark.parametrize(
@@ -38,5 +38,5 @@ def seconds(size, name, route, history):
     ],
     ids=lambda case: case[0],
 )
-def test_time_grows_linearly(case):
-    assert seconds(10_000, *case) < 30 * seconds(1000, *case)
+def test_work_grows_linearly(case):
+    assert calls(10_000, *case) < 15 * calls(1000, *case)
