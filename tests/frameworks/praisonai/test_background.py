@@ -100,10 +100,12 @@ def test_each_worker_gets_the_requests_words_and_rules(fan_out, spans):
 
 
 @pytest.mark.parametrize("fan_out", FAN_OUTS)
-def test_the_workers_draw_on_one_total(fan_out):
+def test_the_workers_draw_on_one_total(fan_out, spans):
     (world, lead, workers), guard = crew(), make_guard(max_hops=1, max_total_hops=2)
     with pytest.raises(HopLimitExceeded):
         serve(guard, fan_out, hopguard.instrument(lead, guard), workers)
+    until(lambda: outcomes(spans))  # the request ends only when its spawned workers have
+    assert outcomes(spans) == ["failed"]
     assert sum(bool(world.seen_by(worker.name)) for worker in workers) <= 2
 
 
