@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from hopguard.core.formats.base import (
@@ -26,14 +25,9 @@ _TOOL_FIELDS: dict[str, PartKind] = {
 _ATTACHMENTS = ("inline_data", "inlineData", "file_data", "fileData")
 
 
-def is_sdk_object(item: Any) -> bool:
+def is_sdk_object(item: Any, class_name: str = "Content") -> bool:
     types = sys.modules.get("google.genai.types")
-    return types is not None and isinstance(item, types.Content)
-
-
-def _is_sdk_part(part: Any) -> bool:
-    types = sys.modules.get("google.genai.types")
-    return types is not None and isinstance(part, types.Part)
+    return types is not None and isinstance(item, getattr(types, class_name))
 
 
 class GeminiContents(MessageFormat):
@@ -48,14 +42,14 @@ class GeminiContents(MessageFormat):
         return super().role(item)
 
     def read_part(self, part: Any) -> Part:
-        part = fields_of(part) if _is_sdk_part(part) else part
-        get = part.get if isinstance(part, dict) else partial(field, part)
+        part = fields_of(part) if is_sdk_object(part, "Part") else part
         for name, kind in _TOOL_FIELDS.items():
-            if found := get(name):
+            if found := field(part, name):
                 return kind, field(found, "id") or field(found, "name")
-        if get("thought"):
+        if field(part, "thought"):
             return "thought", None
-        return ("attachment", None) if any(map(get, _ATTACHMENTS)) else super().read_part(part)
+        attached = any(field(part, name) for name in _ATTACHMENTS)
+        return ("attachment", None) if attached else super().read_part(part)
 
     def text_part(self, text: str, like: Any = None) -> Any:
         if is_sdk_object(like):

@@ -16,8 +16,6 @@ class OpenAIChat(MessageFormat):
     call_lists = ("tool_calls",)
 
     def read_part(self, part: Any) -> Part:
-        if isinstance(part, str):
-            return "text", part
         if field(part, "type") in _ATTACHMENTS:
             return "attachment", None
         return super().read_part(part)

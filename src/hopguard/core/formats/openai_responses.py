@@ -30,8 +30,6 @@ class OpenAIResponses(MessageFormat):
         return ChatMessage("assistant", "", kind="item")
 
     def read_part(self, part: Any) -> Part:
-        if isinstance(part, str):
-            return "text", part
         label = field(part, "type")
         if label == "function_call":  # LangChain keeps the items of one response as parts
             return "call", field(part, "call_id") or field(part, "id")
