@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import re
 from contextlib import suppress
 
 import pytest
@@ -182,7 +183,8 @@ def test_partial_is_the_last_text_and_goes_nowhere_else(telemetry, caplog, write
     error = caught.value
     assert error.partial == DRAFT and pickle.loads(pickle.dumps(error)).partial is None
     shown = [caplog.text, repr(error), error.summary, *(s.to_json() for s in telemetry.spans)]
-    assert "card 4111" not in "".join(shown) and b"card 4111" not in pickle.dumps(error)
+    assert not re.search(r"\b4111\b", " ".join(shown))  # an ID or a time may hold those digits
+    assert not re.search(rb"\b4111\b", pickle.dumps(error))
 
 
 def test_partial_is_none_with_no_text_and_never_another_requests():

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +38,7 @@ def test_one_call_too_many_never_runs(guard, style):
         "a",
         "stopped",
     )
-    assert len(ran) == 2 and "card 4111" not in str(vars(error))
+    assert len(ran) == 2 and not re.search(r"\b4111\b", str(vars(error)))
 
 
 def test_two_calls_in_turn_are_a_loop(guard):

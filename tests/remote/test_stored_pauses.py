@@ -1,5 +1,6 @@
 """A framework's pause, resumed under another guard as it would be in another process."""
 
+import re
 import uuid
 
 import pytest
@@ -62,7 +63,8 @@ def test_the_constraints_the_path_and_what_ran_come_back(shared, store, caplog):
         resume(other, lambda agent: agent.run.start_agent("orders", after=agent))
     resume(other, lambda agent: agent.call_tool("close", {}).end())
     assert "doesn't know" not in caplog.text
-    assert all(b"card 4111" not in store.get(n) and store.ttl(n) > 0 for n in names_in(store))
+    for name in names_in(store):
+        assert not re.search(rb"\b4111\b", store.get(name)) and store.ttl(name) > 0
 
 
 @pytest.mark.parametrize("lost", ["no_store", "other_words"])

@@ -1,6 +1,7 @@
 """An envelope holds only the words that may be restored, and only as they were redacted."""
 
 import json
+import re
 
 import pytest
 from cryptography.fernet import Fernet
@@ -51,7 +52,7 @@ def test_only_the_redacted_words_cross_and_the_original_is_still_whole_there():
         return make_guard(redact=lambda text: text.replace("4111", "[CARD]"), verbatim="require")
 
     token, far = after_finding(guard(), "Use 4111.", ["Is 4111 fine?"]), guard()
-    assert not any(text in json.dumps(payload(token)) for text in ("Use 4111", "Is 4111"))
+    assert not re.search(r"\b4111\b", json.dumps(payload(token)))
     with far.resume(token):
         prompt = "Is 4111 fine? Use 4111."
         assert far.agent(lambda task: task, name="worker")(prompt) is prompt
