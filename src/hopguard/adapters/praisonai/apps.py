@@ -81,7 +81,8 @@ def require_guardable(app: Any, guard: Guard) -> None:
     if app.backend or app._cli_backend:
         cannot_guard(
             guard,
-            f"{name!r} runs on a managed or CLI backend, where no guard sees its model or tools.",
+            f"{name!r} runs on a managed or CLI backend, where no guard sees its model or tools. "
+            "Run it without that backend, or leave it out of the guarded app.",
         )
 
 

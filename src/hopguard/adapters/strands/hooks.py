@@ -49,7 +49,11 @@ def invoke_hooks(call: PatchedCall) -> Any:
             if isinstance(event.agent, Agent):
                 _add_ours(event.agent)
             else:
-                cannot_guard(guard, "hopguard can't gate the tools of a Strands BidiAgent.")
+                cannot_guard(
+                    guard,
+                    "hopguard can't gate the tools of a Strands BidiAgent. Use an Agent, or run "
+                    "the BidiAgent outside the guarded app.",
+                )
     elif isinstance(visit, StrandsVisit) and getattr(event, "agent", None) is visit.app:
         return _around_hooks(call, event, visit)
     return call.proceed()

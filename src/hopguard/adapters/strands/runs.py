@@ -152,7 +152,11 @@ async def _events(visit: StrandsVisit, call: PatchedCall) -> AsyncIterator[Any]:
             visit.agent = await run.astart_agent(run.pause_note)
     for name, node in app.nodes.items() if is_team else ():
         if not isinstance(node.executor, (Agent, MultiAgentBase)):
-            warn_once(run.guard, f"the Strands node {name!r} runs elsewhere, so it is no hop.")
+            warn_once(
+                run.guard,
+                f"the Strands node {name!r} runs elsewhere, so it is no hop. If it can be part of "
+                "a loop, set the Graph's max_node_executions.",
+            )
     try:
         async with aclosing(arelay(call.proceed(), step=lambda: FRAMES.at(visit))) as events:
             async for event in events:
