@@ -238,8 +238,11 @@ class AgentCall(GuardedCall, AgentStart):
 
     def conclude(self, result: Any) -> Any:
         """Finish the call. If it returns a stream, the agent's tool rules cover that too."""
+        turn = self.active.turn
+        if turn.note is not None and is_stream(result):
+            self.active.request.ledger.note_stream(turn)
         GuardedCall.conclude(self, result)
-        bound = self.active.turn.picks is not None
+        bound = turn.picks is not None
         return steer(_LaterSteps(self), result) if bound and is_stream(result) else result
 
     def note_picks(self, value: Any) -> None:

@@ -166,6 +166,11 @@ class Ledger(Spending):
     def note_picks(self, turn: AgentTurn, picks: set[str]) -> None:
         turn.picks = picks.union(turn.picks or ())
 
+    def note_stream(self, turn: AgentTurn) -> None:
+        """Note that the agent returned a stream, if no rule makes the guard read its tool calls."""
+        if turn.note is not None and not self.binds_tools_of(turn):
+            turn.note["unread"] = True
+
     def extend(self, node: PathNode, agent: str, fixed: bool = False) -> PathNode:
         bit = self._edges.setdefault((node.agent, agent), len(self._edges))
         return PathNode(agent, node, 1 << bit, fixed)

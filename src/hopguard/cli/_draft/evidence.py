@@ -42,6 +42,7 @@ class Evidence:
         self.has_list: Counter[tuple[str, ListKey]] = Counter()
         self.lists: dict[tuple[str, ListKey], Counter[str]] = defaultdict(Counter)
         self.repeated: Counter[str] = Counter()
+        self.streamed: Counter[str] = Counter()
         self.forbidden: dict[str, set[str]] = defaultdict(set)  # tools that broke a rule, by agent
         # These are from every request.
         self.runs: Counter[str] = Counter()
@@ -85,3 +86,4 @@ class Evidence:
             self.has_list[key] += 1
             self.lists[key].update(names)
         self.repeated.update(needs.repeated)
+        self.streamed.update(needs.streamed)

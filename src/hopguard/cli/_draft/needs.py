@@ -30,6 +30,7 @@ class Needs:
     figures: dict[Figure, int] = field(default_factory=dict)  # only those that its spans show
     lists: dict[tuple[str, ListKey], set[str]] = field(default_factory=dict)  # by agent
     repeated: set[str] = field(default_factory=set)
+    streamed: set[str] = field(default_factory=set)  # agents whose streams may hide tool calls
 
     def allow(self, agent: str, key: ListKey, *names: str) -> None:
         self.lists.setdefault((agent, key), set()).update(names)
@@ -39,6 +40,8 @@ def needs_of(recording: Recording) -> Needs:
     needs = Needs()
     for one in recording.steps:
         _add_step(needs, one, recording.handoffs_only)
+        if recording.hides_calls(one):
+            needs.streamed.add(one.step.name)
     _add_figures(needs, recording)
     if recording.ending is not None:
         _add_repeats(needs, recording)

@@ -72,7 +72,8 @@ def draft_rules(evidence: Evidence, without: Needs | None = None) -> DraftRules:
     for key in own.lists if without else evidence.has_list:
         counts, mine = evidence.lists[key], own.lists.get(key, set())
         names = sorted(n for n in (mine if without else counts) if counts[n] > (n in mine))
-        unseen = key[1] == "tools" and evidence.handoffs_only
+        streamed = evidence.streamed[key[0]] > (key[0] in own.streamed)
+        unseen = key[1] == "tools" and (evidence.handoffs_only or streamed)
         unnamed = not all(map(can_be_written, [key[0], *names]))
         if evidence.has_list[key] > (key in own.lists) and not (
             unseen or unnamed or key in evidence.in_code

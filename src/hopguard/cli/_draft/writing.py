@@ -115,6 +115,9 @@ class DraftFile:
                 yield from self._list(option, names, evidence.lists[agent, option], none, "in")
             elif (agent, option) in evidence.in_code:
                 yield f"# {option} is not set: its decorator sets it."
+            elif option == "tools" and evidence.streamed[agent]:
+                yield "# tools is not set: it returned a stream, which may have asked for tools."
+                yield '# To get its list, record new traces with tools = ["*"] here.'
             elif requests:
                 yield f"# {option} is not set: the spans don't show every name in full."
         for tool in sorted(evidence.forbidden[agent] - set(evidence.lists[agent, "tools"])):

@@ -17,6 +17,10 @@ NO_ARGUMENTS = (
     f"Record test traffic with {CAPTURE_CONTENT}=SPAN_ONLY, which records users' text too"
 )
 NO_ANSWER = "it needs an approval, and nobody was asked in the recording"
+UNREAD_STREAM = (
+    "an agent returned a stream, and the traces don't show which calls were that agent's. "
+    'Record again with this policy, and mode="observe"'
+)
 _NO_NOTES = 'the spans lack the counts that it needs. Record again with mode="observe"'
 _CARRIED = "part of the request ran before a pause, or in another service"
 _LOST = "some of the request's spans are not in these traces"

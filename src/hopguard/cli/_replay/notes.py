@@ -40,6 +40,7 @@ class StepNote(CallPlace):
     depth: _Count = 0
     own: tuple[str, ...] = ()
     hosted: dict[str, OfferedTool] | None = None
+    unread: bool = False  # it returned a stream that the guard didn't read
     # Of a tool call.
     call: int | None = None
     made: int | None = None

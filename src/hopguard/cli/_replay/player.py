@@ -156,6 +156,10 @@ class _Playback:
             turn = known or self._ledger.find(path, hop, note.depth if note else 0)
         self._turns[one] = turn
         self._remember(turn, step.name, step.path)
+        if self._recording.hides_calls(one):
+            self._ledger.judge_by(self._player.policy.constraints)
+            if self._ledger.binds_tools_of(turn):
+                self._result.gaps.add(Gap("tools", gaps.UNREAD_STREAM))
         for tool, offered in ((note and note.hosted) or {}).items():
             try:
                 self._ledger.judge_by(self._player.policy.constraints)

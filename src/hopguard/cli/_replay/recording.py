@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from hopguard.cli._archive import Archive
 from hopguard.cli._replay.notes import StepNote, read_aliases, read_note
@@ -64,6 +65,17 @@ class Recording:
         self.healthy = is_healthy(chain) or (
             self.outside and not any(one.step.failed for one in self.steps)
         )
+
+    def hides_calls(self, agent: RecordedStep) -> bool:
+        """Whether a stream that the agent returned may have made, or asked for, a later call."""
+        last = self._last_call
+        if not (agent.note and agent.note.unread and last and last.note):
+            return False
+        return last.note.at > agent.note.at and last.inside is not agent
+
+    @cached_property
+    def _last_call(self) -> RecordedStep | None:
+        return next((one for one in reversed(self.steps) if one.step.kind == "tool"), None)
 
     def _forget_unsure_repeats(self, ending: StepNote) -> None:
         """Ignore repeats where an unrecorded call may have come between, and broken the loop."""
