@@ -17,6 +17,12 @@ def signature(function):
     return str(found.replace(parameters=bare, return_annotation=found.empty))
 
 
+def is_part(base):
+    """Whether it is a private base of a kit class, whose members count as that class's own."""
+    in_kit = base.__module__.startswith("hopguard.adapters._kit")
+    return in_kit and base.__name__ not in import_module("hopguard.adapters").__all__
+
+
 def describe(name, value):
     if inspect.isfunction(value):
         yield f"{name}{signature(value)}"
@@ -24,9 +30,11 @@ def describe(name, value):
         yield name
     else:
         ours = [base for base in value.__mro__ if base.__module__.startswith("hopguard")]
-        yield f"class {name}({', '.join(base.__name__ for base in value.__bases__)})"
+        bases = [base.__name__ for base in value.__bases__ if not is_part(base)] or ["object"]
+        yield f"class {name}({', '.join(bases)})"
         members = {*getattr(value, "model_fields", ()), *getattr(value, "__dataclass_fields__", ())}
-        members |= {m for m in vars(ours[0]) if not m.startswith(("_", "model_"))}
+        for part in (ours[0], *filter(is_part, ours)):
+            members |= {m for m in vars(part) if not m.startswith(("_", "model_"))}
         if "__init__" in vars(value):
             yield f"{name}{signature(value.__init__)}"
         for member in sorted(members):

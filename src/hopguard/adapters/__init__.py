@@ -2,14 +2,7 @@
 
 from hopguard._runtime.pauses import Recent
 from hopguard.adapters._kit.frames import Frames, holding
-from hopguard.adapters._kit.handles import (
-    AgentRun,
-    ModelInput,
-    Run,
-    ToolRun,
-    current_runs,
-    current_tools,
-)
+from hopguard.adapters._kit.handles import AgentRun, Run, ToolRun, current_runs, current_tools
 from hopguard.adapters._kit.marks import (
     cannot_guard,
     copy_marks,
@@ -18,6 +11,7 @@ from hopguard.adapters._kit.marks import (
     require_same_guard,
     warn_once,
 )
+from hopguard.adapters._kit.model_calls import ModelInput
 from hopguard.adapters._kit.models import HostedTool, hosted_tool_names, transfer_to_nobody
 from hopguard.adapters._kit.patching import PatchedCall, patch, require
 from hopguard.adapters._kit.pauses import PauseNotes

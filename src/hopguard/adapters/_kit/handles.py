@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from opentelemetry import context as otel
 from opentelemetry.context import Context
@@ -21,20 +21,14 @@ from hopguard._runtime.context import SCOPES, Scope, enter, leave, owner
 from hopguard._runtime.entry import RequestEntry
 from hopguard._runtime.recovery import LastAnswer
 from hopguard._runtime.tool import GatedCall, Repeat, count_call
-from hopguard.adapters._kit.models import HostedTool, hosted_tools, transfer_to_nobody
+from hopguard.adapters._kit.model_calls import ModelCalls
+from hopguard.adapters._kit.models import transfer_to_nobody
+from hopguard.adapters._kit.run_endings import RunEndings
+from hopguard.adapters._kit.run_words import RunWords
 from hopguard.core.arguments import to_json
-from hopguard.core.budget import Activity
-from hopguard.core.caches import CacheScope
 from hopguard.core.conditions import Undecidable
-from hopguard.core.edits import notice
-from hopguard.core.errors import ConfigurationError, Violation
-from hopguard.core.formats.base import MessageFormat
+from hopguard.core.errors import ConfigurationError
 from hopguard.core.gate import check_ungated
-from hopguard.core.hooks import HookPass
-from hopguard.core.messages import read_backwards
-from hopguard.core.options import NO_RULES
-from hopguard.core.paths import PathNode
-from hopguard.core.prompts import Delivery, take_attachments
 from hopguard.core.records import Handoff, HandoffPackage
 from hopguard.core.schemas import from_schema
 from hopguard.core.turns import AgentStart, AgentTurn, CallPosition
@@ -46,14 +40,7 @@ from hopguard.telemetry._spans import AGENT_KEY
 Schema = Mapping[str, Any] | Callable[[], Mapping[str, Any] | None] | None
 
 
-class ModelInput(NamedTuple):
-    """What to send to the model. If no message had to change, ``messages`` is the given list."""
-
-    messages: list[Any]
-    instructions: str | None
-
-
-class Run:
+class Run(RunWords, RunEndings):
     """One call of a framework's app. It opens a request, or joins the one that is open.
 
     Make it in the task or thread that calls the app, and then use `call`, `stream` or `open`.
@@ -197,66 +184,6 @@ class Run:
                 if self._held:
                     self._request.release(error)
 
-    def recall(self, earlier: Iterable[str]) -> None:
-        """Supply the user's earlier turns, if you can read them only after the run has opened."""
-        if self._entry.is_the_users():
-            self._request.ledger.words.recall(earlier)
-            self._request.mention_left_out()
-
-    def notice(self, messages: Sequence[Any], format: MessageFormat) -> None:
-        """Show the guard the user's messages, before the app can edit them. The run must be open.
-
-        The guard keeps their IDs, so that it recognises them later, and their images and files.
-        """
-        ledger, entry = self._request.ledger, self._entry
-        if entry.is_the_users() or (not entry.text and entry.branch.within is None):
-            notice(ledger.words, ledger.restorable(None), read_backwards(messages, format))
-            take_attachments(ledger, messages, format)
-
-    def edits(self) -> dict[str, str]:
-        """Return the new text of each turn that the app has edited, keyed by its original text.
-
-        Save this if the framework stores the unedited words, and see `recall_edits`.
-        """
-        ledger = self._request.ledger
-        turns = ledger.words.turns if ledger.policy.mode == "enforce" else []
-        return {turn.original: turn.text for turn in turns if turn.edited}
-
-    def recall_edits(self, edited: Callable[[str], str]) -> None:
-        """Apply the `edits` of an earlier run. ``edited`` maps an original text to its new one."""
-        words = self._request.ledger.words
-        for turn in words.turns:
-            words.edit(turn, edited(turn.original))
-
-    def as_stored(self, texts: Iterable[str]) -> list[str]:
-        """Return the user's turns with all redactions and edits applied, for you to store."""
-        return self._request.ledger.words.shown(texts)
-
-    def recall_original(self, text: str, original: str = "") -> None:
-        """Report that a turn from `as_stored` had been changed, and its ``original`` if known."""
-        self._request.ledger.words.recall_original(text, original)
-
-    def before_hooks(
-        self, name: str, messages: Sequence[Any], format: MessageFormat, *, follows: bool
-    ) -> HookPass:
-        """Like `AgentRun.before_hooks`, for hooks that run before the agent ``name`` starts.
-
-        ``follows`` says that it will start after or under another agent of this run.
-        """
-        ledger, branch = self._request.ledger, self._entry.branch
-        turn = AgentTurn(
-            PathNode(name), CallPosition(branch), ledger.constraints, branch.repeats, NO_RULES
-        )
-        turn.first = not (follows or ledger.started or self._resume is not None)
-        return HookPass(ledger, turn, messages, format, ())
-
-    def cache_scope(self) -> CacheScope:
-        """Return a `CacheScope`. Call it before the framework looks in a cache.
-
-        You need it if the cache's key is made before the guard restores the user's words.
-        """
-        return CacheScope(self._request.ledger)
-
     @contextmanager
     def inside(
         self, agent: AgentRun | None = None, tool: ToolRun | None = None, span: Span | None = None
@@ -278,54 +205,6 @@ class Run:
             yield
         finally:
             leave(entered)
-
-    def check(self) -> None:
-        """Raise the violation that has stopped the request, if there is one."""
-        self._request.check()
-
-    @property
-    def stopped(self) -> Violation | None:
-        """The violation that has stopped the request, or ``None``."""
-        return self._request.ledger.tripped
-
-    @property
-    def recovers(self) -> bool:
-        """Whether the guard enforces, and gives corrections or a last answer."""
-        config = self.guard._config
-        gives = config.policy.corrections > 0 or config.fallback_message is not None
-        return gives and config.policy.mode == "enforce"
-
-    @property
-    def can_correct(self) -> bool:
-        """Whether a correction is left. If not, let the framework handle the mistakes it can."""
-        return self._request.ledger.has_corrections()
-
-    @property
-    def corrections(self) -> list[Violation]:
-        """The violations corrected so far, for a framework that keeps only an error's text."""
-        return [found for found in self._request.ledger.violations if found.outcome == "corrected"]
-
-    @property
-    def counts_tokens(self) -> bool:
-        """Whether a token budget applies, so that a stream has to be asked for its usage."""
-        purse = self._request.ledger.purse
-        return purse is not None and purse.budget.tokens is not None
-
-    def can_answer(self, holds_text: bool = True) -> None:
-        """Promise that you will deliver the `last_answer`. Pass False while the output is typed."""
-        self._holds_text = holds_text
-        if self._open:
-            self._answer.expect(holds_text=holds_text)
-
-    def last_answer(self, error: BaseException | None = None) -> str | None:
-        """Return the text that a stopped run should end with, or ``None`` if you should raise.
-
-        Only the outermost run gets the text. Pass as ``error`` an exception that has come all the
-        way out of the framework. Once you have the text, run nothing more, and close the run with
-        no error. `close` then raises nothing.
-        """
-        self._answer.give_up(error)
-        return self._answer.take(self.stopped)
 
     def is_current(self) -> bool:
         """Whether this run is open, and the calling code isn't in a request or run inside it."""
@@ -480,7 +359,7 @@ class Run:
         return running[0].name if running else None
 
 
-class AgentRun:
+class AgentRun(ModelCalls):
     """An agent that is running. Get one from `Run.start_agent`, and report its calls to it."""
 
     def __init__(
@@ -508,107 +387,6 @@ class AgentRun:
     def inside(self) -> AbstractContextManager[None]:
         """Make this the current agent for spans, decorated code and runs started in the block."""
         return self.run.inside(self)
-
-    def read(
-        self,
-        messages: list[Any],
-        *,
-        instructions: str = "",
-        as_chat: Callable[[Any], dict[str, Any]] | None = None,
-        from_chat: Callable[[dict[str, Any]], Any] | None = None,
-    ) -> list[Any]:
-        """Like `before_model`, but each restored text is a user message of its own.
-
-        It is ``messages`` itself if nothing has to change. Messages that aren't OpenAI-style
-        dicts need ``as_chat``, which turns one into such a dict, and ``from_chat``, which builds
-        one from a ``role`` and a string ``content``.
-        """
-        self._start_model()
-        if self._received is None:
-            self._received = len(messages)
-        chat = messages if as_chat is None else [as_chat(message) for message in messages]
-        delivery = Delivery(None, instructions, self._received, separate=True)
-        seen: list[Any] = self._active.read(chat, delivery).prompt
-        if seen is chat:
-            return messages
-        if from_chat is None:
-            return seen
-        native = dict(zip(map(id, chat), messages, strict=True))
-        return [native[id(item)] if id(item) in native else from_chat(item) for item in seen]
-
-    def before_hooks(
-        self, messages: Sequence[Any], format: MessageFormat, *, kept: Sequence[Any] = ()
-    ) -> HookPass:
-        """Call before the app's own filters or callbacks get what a model is to read."""
-        ledger, first_call = self._active.request.ledger, self._received is None
-        return HookPass(ledger, self._turn, messages, format, kept if first_call else None)
-
-    def screen(self, change: Callable[[str], str]) -> None:
-        """Pass the user's words through the app's redactor, if that takes plain text."""
-        ledger = self._active.request.ledger
-        for turn in ledger.restorable(self._turn):
-            ledger.words.edit(turn, change(turn.text))
-
-    def before_model(
-        self,
-        messages: list[Any],
-        format: MessageFormat,
-        *,
-        instructions: str | None = None,
-        tools: Iterable[HostedTool | Mapping[str, Any]] = (),
-        kept: Sequence[Any] = (),
-    ) -> ModelInput:
-        """Report a model call, after all of the app's hooks, and return what to send.
-
-        Send the result to the model, and never store it.
-
-        Args:
-            messages: The messages that the framework is about to send.
-            format: Their format, from ``hopguard.adapters.formats``.
-            instructions: The system prompt, if the API takes it apart from the messages. Pass
-                ``""`` if it is empty.
-            tools: The tools that the model is offered: definitions in a provider's format, and a
-                `HostedTool` for each object that you don't know to be local.
-            kept: The messages that the provider already holds, as they were sent.
-
-        Raises:
-            Violation: The request has stopped, or this call would break a rule.
-            ConfigurationError: A rule restricts a hosted tool.
-        """
-        self.check_tools(tools)
-        self._start_model()
-        whole = [*kept, *messages] if kept else messages
-        if self._received is None:
-            self._received = len(whole)
-        review = self._active.read(whole, Delivery(format, instructions, self._received, len(kept)))
-        seen = messages if review.prompt is whole else review.prompt[len(kept) :]
-        return ModelInput(seen, review.instructions)
-
-    def check_tools(self, tools: Iterable[HostedTool | Mapping[str, Any]]) -> None:
-        """Check only the ``tools`` of `before_model`, for a call whose messages you can't edit."""
-        self.run.check()
-        for tool in hosted_tools(tools):
-            ledger = self._active.request.ledger
-            check_ungated(ledger, self._turn, tool.name, tool.aliases, acts=tool.acts)
-
-    def after_model(self, text: str, calls: Sequence[str], tokens: int | None) -> None:
-        """Report a model's response. This raises nothing.
-
-        ``calls`` names the tools that it asks for, in order. ``tokens`` is the provider's count of
-        the input and the output together, if it gave one.
-        """
-        self._active.work(None)
-        self._active.request.count_tokens(self._turn, tokens, calls)
-        self.answered(text)
-
-    def answered(self, text: str) -> None:
-        """Report only the ``text`` of `after_model`, if the app's hooks may edit it after that."""
-        if text:
-            self._active.request.ledger.set_last_text([text])
-
-    def skip_model(self) -> None:
-        """Report that the app's own hook answered in the model's place. No call is counted."""
-        self._active.request.ledger.skip_model(self._turn)
 
     def failed_call(
         self,
@@ -762,12 +540,6 @@ class AgentRun:
         if request.ledger.checks_budget:
             request.check()
             request.report(request.ledger.check_budget(self._turn), self._active.handle)
-
-    def _start_model(self) -> None:
-        request = self._active.request
-        request.check()
-        request.report(request.ledger.start_model(self._turn), self._active.handle)
-        self._active.work(Activity("model", self._turn))
 
     def _repeat(self, arguments: Any) -> Repeat:
         return Repeat(self._turn.repeats, lambda: _as_given(arguments))
