@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator, BaseModel
+from pydantic import AfterValidator, BaseModel, validate_call
 from typing_extensions import TypedDict
 
 from hopguard import Constraint, Guard, ToolBlocked
@@ -104,3 +104,26 @@ def test_a_field_that_a_dataclass_has_yet_to_set_is_null():
 def test_a_methods_owner_is_left_out_and_the_rest_is_seen(method):
     assert runs("args != {'amount': 1}", method, {"state": 1}, 1)
     assert not runs("args != {'amount': 1}", method, {"state": 1}, 2)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, validate_call], ids=["plain", "validate_call"])
+@pytest.mark.parametrize(
+    ("annotation", "given", "cause"),
+    [
+        (int, "fifty", "(x: Input should be a valid integer"),
+        (Query, {"name": "fifty"}, "(x.table: Field required)"),
+        (list[int], [1, "fifty"], "(x.1: Input should be a valid integer"),
+    ],
+)
+def test_a_wrong_type_is_explained_on_one_line(annotation, given, cause, wrap):
+    guard = Guard(max_hops=0, constraints=[Constraint("C1", forbids="tool", when="args.x == 1")])
+
+    @guard.tool
+    @wrap
+    def tool(x: annotation): ...
+
+    with guard.request(TEXT), pytest.raises(ToolBlocked) as caught:
+        tool(x=given)
+    message = str(caught.value)
+    assert cause in message
+    assert "\n" not in message and "fifty" not in message

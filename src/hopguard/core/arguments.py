@@ -24,6 +24,7 @@ from typing import Any
 import pydantic
 
 from hopguard.core.conditions import Undecidable, whole_as
+from hopguard.core.constraints import explain
 from hopguard.core.errors import quote
 
 _NO_FORM: Any = object()
@@ -188,7 +189,7 @@ class Binder:
         try:
             return self._twin(*args, **kwargs)
         except Exception as error:  # the user's own validators may raise anything
-            raise Undecidable("pydantic refuses its arguments", str(error)) from None
+            raise Undecidable("pydantic refuses its arguments", _cause(error)) from None
 
     @functools.cached_property
     def _twin(self) -> Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]:
@@ -216,7 +217,12 @@ def _read(parameter: inspect.Parameter, value: Any) -> Any:
 
 
 def _misfit(parameter: inspect.Parameter, error: Exception) -> Undecidable:
-    return Undecidable(f"argument {parameter.name!r} doesn't fit its annotation", str(error))
+    name = parameter.name
+    return Undecidable(f"argument {name!r} doesn't fit its annotation", _cause(error, name))
+
+
+def _cause(error: Exception, root: str | None = None) -> str:
+    return explain(error, root) if isinstance(error, pydantic.ValidationError) else str(error)
 
 
 def _common(first: Any, second: Any) -> Any:

@@ -51,12 +51,16 @@ def digest_of(canonicals: Iterable[str]) -> str:
     return hashlib.sha256(f"[{','.join(sorted(canonicals))}]".encode()).hexdigest()
 
 
-def explain(error: ValidationError) -> str:
-    """Name each faulty field and its cause, without its value."""
-    return "; ".join(
-        f"{'.'.join(map(str, problem['loc'])) or 'value'}: {problem['msg']}"
-        for problem in error.errors()[:5]
-    )
+def explain(error: ValidationError, root: str | None = None) -> str:
+    """Name each faulty field and its cause, without its value.
+
+    ``root`` replaces the first part of each field's path, for a value that was checked in a tuple.
+    """
+    causes = []
+    for problem in error.errors()[:5]:
+        path = problem["loc"] if root is None else (root, *problem["loc"][1:])
+        causes.append(f"{'.'.join(map(str, path)) or 'value'}: {problem['msg']}")
+    return "; ".join(causes)
 
 
 class Rule:
