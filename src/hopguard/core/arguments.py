@@ -189,7 +189,7 @@ class Binder:
         try:
             return self._twin(*args, **kwargs)
         except Exception as error:  # the user's own validators may raise anything
-            raise Undecidable("pydantic refuses its arguments", _cause(error)) from None
+            raise Undecidable("pydantic refuses its arguments", explain(error)) from None
 
     @functools.cached_property
     def _twin(self) -> Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]:
@@ -218,11 +218,7 @@ def _read(parameter: inspect.Parameter, value: Any) -> Any:
 
 def _misfit(parameter: inspect.Parameter, error: Exception) -> Undecidable:
     name = parameter.name
-    return Undecidable(f"argument {name!r} doesn't fit its annotation", _cause(error, name))
-
-
-def _cause(error: Exception, root: str | None = None) -> str:
-    return explain(error, root) if isinstance(error, pydantic.ValidationError) else str(error)
+    return Undecidable(f"argument {name!r} doesn't fit its annotation", explain(error, name))
 
 
 def _common(first: Any, second: Any) -> Any:

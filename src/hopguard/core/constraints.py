@@ -51,11 +51,13 @@ def digest_of(canonicals: Iterable[str]) -> str:
     return hashlib.sha256(f"[{','.join(sorted(canonicals))}]".encode()).hexdigest()
 
 
-def explain(error: ValidationError, root: str | None = None) -> str:
-    """Name each faulty field and its cause, without its value.
+def explain(error: Exception, root: str | None = None) -> str:
+    """Name each faulty field and its cause, without its value. Any other error keeps its text.
 
     ``root`` replaces the first part of each field's path, for a value that was checked in a tuple.
     """
+    if not isinstance(error, ValidationError):
+        return str(error)
     causes = []
     for problem in error.errors()[:5]:
         path = problem["loc"] if root is None else (root, *problem["loc"][1:])
@@ -78,8 +80,7 @@ class Rule:
             self.constraint = Constraint(**{str(name): value for name, value in fields.items()})
             self.condition = _check(self.constraint)
         except ValueError as error:
-            cause = explain(error) if isinstance(error, ValidationError) else error
-            raise ConfigurationError(f"Constraint {fields.get('id')!r}: {cause}") from None
+            raise ConfigurationError(f"Constraint {fields.get('id')!r}: {explain(error)}") from None
         self.reads_tool_log = reads_tool_log(self.constraint.when or "")
         self.record = record_of(vars(self.constraint))
         self.key = canonical(self.record)
